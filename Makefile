@@ -1,0 +1,48 @@
+# Every target sets up what it needs in .venv, and rebuilds the kernels when they have changed.
+
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PACKAGE := $(INSTALL) --no-build-isolation --editable
+KERNELS := $(wildcard fqi/_core/*.pyx fqi/_core/*.pxd fqi/_core/*.hpp)
+
+.PHONY: run build test test-slow lint bench
+
+run: build
+	$(BIN)/python experiments/fqi_sweep.py --wscheme robust_adversarial
+
+# The import catches what timestamps cannot, such as extensions removed by `git clean`.
+build: .venv/built
+	@$(BIN)/python -c "import fqi" 2>/dev/null || $(PACKAGE) .
+
+test: build .venv/extra-checks
+	$(BIN)/python -m pytest
+
+test-slow: build .venv/extra-checks
+	$(BIN)/python -m pytest -m slow
+
+lint: build .venv/extra-checks
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/cython-lint fqi/_core/*.pyx fqi/_core/*.pxd
+	$(BIN)/lint-imports
+
+bench: build .venv/extra-benchmarks
+	$(BIN)/python -m benchmarks
+
+.venv/tools: constraints.txt
+	@$(PYTHON) -c "import sys; sys.version_info >= (3, 11) or sys.exit(\
+	'fqi needs Python 3.11 or later; name one, as in: make run PYTHON=python3.12')"
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(INSTALL) --upgrade setuptools Cython
+	@touch $@
+
+.venv/built: .venv/tools pyproject.toml setup.py $(KERNELS)
+	@echo "Installing the dependencies and compiling the kernels (a few minutes the first time)"
+	$(PACKAGE) .
+	@touch $@
+
+.venv/extra-%: pyproject.toml constraints.txt | build
+	$(PACKAGE) ".[$*]"
+	@touch $@

@@ -1,0 +1,3 @@
+from fqi.dp import *
+from fqi.envs import load_mdp
+from fqi.mdp import MDP

@@ -1,0 +1,36 @@
+"""The compiled kernels. Importing them checks that they were built from the source beside them.
+
+Nothing here validates the *values* in its arguments: fqi.mdp and fqi.dp do that.
+"""
+
+import os
+from pathlib import Path
+
+from fqi._core.sources import kernel_digest, kernel_sources
+
+_FOLDER = Path(__file__).parent
+_HOW_TO_BUILD = (
+    f"In {_FOLDER.parent.parent}, run `make build` and `source .venv/bin/activate`, "
+    "or `pip install -e .` in an environment of your own."
+)
+
+try:
+    import fqi._core.dp
+    import fqi._core.mlp
+    import fqi._core.simd  # noqa: F401
+except ImportError as error:
+    raise ImportError(f"fqi's kernels are not built for this Python. {_HOW_TO_BUILD}") from error
+
+from fqi._core import dp, mlp, simd  # noqa: E402
+
+# An installed wheel has no source to fall behind.
+if kernel_sources(_FOLDER) and kernel_digest(_FOLDER) != simd.SOURCE_DIGEST:
+    raise ImportError(f"fqi's kernels were built from other source than this. {_HOW_TO_BUILD}")
+
+if _forced := os.environ.get("FQI_SIMD", "").strip().lower():
+    try:
+        simd.use(_forced)
+    except ValueError as error:
+        raise ImportError(f"FQI_SIMD: {error}") from None
+
+__all__ = ["dp", "mlp", "simd"]

@@ -1,0 +1,4 @@
+// The dynamic-programming kernels of one path: see each_path.hpp.
+#include "vector.hpp"
+#include "backup_kernels.hpp"
+#include "visitation_kernels.hpp"

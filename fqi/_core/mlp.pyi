@@ -1,0 +1,27 @@
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+_Floats = NDArray[np.float32]
+_Doubles = NDArray[np.float64]
+
+class _Monitor(Protocol):
+    atol: float
+    rtol: float
+    min_steps: int
+    steps: int
+    loss: float
+    stopped: bool
+
+class FusedNetwork:
+    def __init__(
+        self, features: _Floats | None, widths: Sequence[int], *, adam: bool, lr: float
+    ) -> None: ...
+    def write_layer(self, layer: int, matrix: _Floats) -> None: ...
+    def read_layer(self, layer: int, matrix: _Floats) -> None: ...
+    def evaluate(self, layer: int, out: _Doubles) -> None: ...
+    def fit(
+        self, target: _Doubles, weights: _Doubles, max_steps: int, monitor: _Monitor
+    ) -> None: ...

@@ -1,0 +1,84 @@
+"""A float32 ReLU network with its optimiser, fitted without the GIL. The caller checks shapes."""
+
+from libc.stdint cimport int64_t
+from libcpp.vector cimport vector
+
+from fqi._core.simd cimport active_path, signal_raised
+
+
+cdef extern from "mlp.hpp" namespace "fqi" nogil:
+    ctypedef int (*SignalCheck)() noexcept nogil
+
+    cdef cppclass Network:
+        Network(int, int64_t, const float*, const vector[int64_t]&, bint, double) except +
+        float* parameter_row(int64_t, int64_t)
+
+    cdef struct Tolerance:
+        double atol
+        double rtol
+        int64_t min_steps
+        int64_t steps
+        double loss
+
+    bint fit_network(
+        Network&, const double*, const double*, int64_t, Tolerance&, SignalCheck
+    ) except +
+    void evaluate_network(Network&, int64_t, double*) except +
+
+
+cdef class FusedNetwork:
+    """`widths` runs from the features to the actions. `features` is None for one-hot states.
+
+    A layer is a (1 + inputs, outputs) matrix whose first row is the bias. A network without hidden
+    layers has no bias, and that row must be zero.
+    """
+
+    cdef Network* network
+    cdef const float[:, ::1] features
+
+    def __cinit__(self, const float[:, ::1] features, vector[int64_t] widths, *, adam, lr):
+        self.features = features
+        if features is None:
+            self.network = new Network(active_path(), widths[0], NULL, widths, adam, lr)
+        else:
+            self.network = new Network(
+                active_path(), features.shape[0], &features[0, 0], widths, adam, lr
+            )
+
+    def __dealloc__(self):
+        del self.network
+
+    def write_layer(self, int64_t layer, const float[:, ::1] matrix not None):
+        cdef Py_ssize_t i, j
+        for i in range(matrix.shape[0]):
+            for j in range(matrix.shape[1]):
+                self.network.parameter_row(layer, i)[j] = matrix[i, j]
+
+    def read_layer(self, int64_t layer, float[:, ::1] matrix not None):
+        cdef Py_ssize_t i, j
+        for i in range(matrix.shape[0]):
+            for j in range(matrix.shape[1]):
+                matrix[i, j] = self.network.parameter_row(layer, i)[j]
+
+    def evaluate(self, int64_t layer, double[:, ::1] out not None):
+        """Write the output of `layer` on every state."""
+        with nogil:
+            evaluate_network(self.network[0], layer, &out[0, 0])
+
+    def fit(
+        self,
+        const double[:, ::1] target not None,   # IN, (S, A)
+        const double[:, ::1] weights not None,  # IN, (S, A)
+        int64_t max_steps,
+        monitor,                              # IN and OUT
+    ):
+        """Take up to `max_steps` steps on Σ w (Q - Y)², advancing the monitor."""
+        cdef Tolerance rule = Tolerance(
+            monitor.atol, monitor.rtol, monitor.min_steps, monitor.steps, monitor.loss
+        )
+        cdef bint stopped
+        with nogil:
+            stopped = fit_network(
+                self.network[0], &target[0, 0], &weights[0, 0], max_steps, rule, signal_raised
+            )
+        monitor.steps, monitor.loss, monitor.stopped = rule.steps, rule.loss, stopped

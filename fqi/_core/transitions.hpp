@@ -1,0 +1,104 @@
+// An MDP's transitions, laid out once for the kernels. S states, A actions.
+//
+// The kernels work on *tiles*: an (S, A) table stored as (S / BLOCK, A, BLOCK), so that one vector
+// holds one action of neighbouring states, and a max over actions needs no shuffle.
+//
+// In a gridworld s' - s takes only a few values, so P consists of a few diagonals. They are stored
+// as tiles too, and a backup then needs no indices and no gathers. Any other MDP stays in CSR form.
+#pragma once
+
+#include "runtime.hpp"
+
+namespace fqi {
+
+constexpr int BLOCK = 8;
+constexpr int MAX_DIAGONALS = 9;
+
+class Transitions {
+public:
+    // Borrows the arrays: CSR with a row s * A + a per pair, and the (S, A) mask of allowed pairs.
+    Transitions(Index num_states, Index num_actions, const Index* row_start,
+                const std::int32_t* successor, const double* prob, const std::uint8_t* allowed)
+        : num_states(num_states), num_actions(num_actions),
+          padded_states(round_up(num_states, BLOCK)), row_start(row_start), successor(successor),
+          prob(prob), allowed(allowed) {
+        if (!find_offsets() || diagonals_size() > MAX_FILL * work()) offsets.clear();
+        if (diagonal()) store_diagonals();
+    }
+
+    const Index num_states, num_actions, padded_states;
+    const Index* const row_start;
+    const std::int32_t* const successor;
+    const double* const prob;
+    const std::uint8_t* const allowed;
+
+    std::vector<Index> offsets;  // s' - s of each diagonal; empty in CSR form
+    Buffer<double> diagonals;    // (S / BLOCK, A, diagonals, BLOCK)
+    Index margin = 0;            // how far a diagonal reaches past either end of the states
+
+    bool diagonal() const { return !offsets.empty(); }
+    Index tiles_size() const { return padded_states * num_actions; }
+    Index tile_index(Index s, Index a) const {
+        return (s & -BLOCK) * num_actions + a * BLOCK + (s & (BLOCK - 1));
+    }
+
+    // Roughly the multiplications in one pass over the MDP.
+    Index work() const { return row_start[num_states * num_actions] + tiles_size(); }
+
+    Buffer<double> to_tiles(const double* table, double forbidden) const {
+        Buffer<double> tiles(tiles_size());
+        for (Index s = 0, pair = 0; s < num_states; ++s)
+            for (Index a = 0; a < num_actions; ++a, ++pair)
+                tiles[tile_index(s, a)] = allowed[pair] ? table[pair] : forbidden;
+        return tiles;
+    }
+
+    void from_tiles(const double* tiles, double* table) const {
+        for (Index s = 0; s < num_states; ++s)
+            for (Index a = 0; a < num_actions; ++a) *table++ = tiles[tile_index(s, a)];
+    }
+
+private:
+    static constexpr Index MAX_FILL = 3;  // beyond it, the stored zeros cost more than indices do
+
+    Index diagonals_size() const { return tiles_size() * Index(offsets.size()); }
+
+    Index diagonal_of(Index offset) const {
+        return std::find(offsets.begin(), offsets.end(), offset) - offsets.begin();
+    }
+
+    bool find_offsets() {
+        for (Index s = 0; s < num_states; ++s)
+            for (Index i = row_start[s * num_actions]; i < row_start[(s + 1) * num_actions]; ++i) {
+                if (diagonal_of(successor[i] - s) < Index(offsets.size())) continue;
+                if (offsets.size() == MAX_DIAGONALS) return false;
+                offsets.push_back(successor[i] - s);
+            }
+        return true;
+    }
+
+    void store_diagonals() {
+        for (Index offset : offsets) margin = std::max(margin, round_up(std::abs(offset), BLOCK));
+        diagonals = Buffer<double>(diagonals_size());
+        for (Index s = 0, pair = 0; s < num_states; ++s)
+            for (Index a = 0; a < num_actions; ++a, ++pair) {
+                double* first = &diagonals[tile_index(s & -BLOCK, a) * offsets.size() + s % BLOCK];
+                for (Index i = row_start[pair]; i < row_start[pair + 1]; ++i)
+                    first[diagonal_of(successor[i] - s) * BLOCK] += prob[i];
+            }
+    }
+};
+
+// One number per state, with zeros on both sides for the diagonals to run into.
+class StateVector {
+public:
+    explicit StateVector(const Transitions& mdp)
+        : storage_(mdp.padded_states + 2 * mdp.margin), margin_(mdp.margin) {}
+    double* get() const { return storage_.get() + margin_; }
+
+private:
+    Buffer<double> storage_;
+    Index margin_;
+};
+
+}  // namespace fqi

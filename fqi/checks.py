@@ -1,0 +1,74 @@
+"""Checks of users' values. Each raises a ValueError that names the value and the fix."""
+
+import difflib
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from numbers import Integral, Real
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+
+@dataclass(frozen=True)
+class Interval:
+    """The finite numbers from `low` to `high`."""
+
+    low: float
+    high: float = math.inf
+    exclude_low: bool = False
+
+    def number(self, name: str, value: object) -> float:
+        if not (isinstance(value, Real) and self._holds(value)):
+            raise ValueError(f"{name} must be a number {self}, not {_shown(value)}")
+        return float(value) + 0.0  # -0.0 becomes 0.0
+
+    def integer(self, name: str, value: object) -> int:
+        if not (isinstance(value, Real) and self._holds(value) and value % 1 == 0):
+            raise ValueError(f"{name} must be a whole number {self}, not {_shown(value)}")
+        return int(value) if isinstance(value, Integral) else int(float(value))
+
+    def _holds(self, value: Real) -> bool:
+        if isinstance(value, bool) or not abs(value) < 1e308:
+            return False
+        number = float(value)
+        return self.low <= number <= self.high and not (self.exclude_low and number == self.low)
+
+    def __str__(self) -> str:
+        lower = f"above {self.low}" if self.exclude_low else f"of at least {self.low}"
+        return lower if self.high == math.inf else f"{lower} and at most {self.high:,}"
+
+
+NON_NEGATIVE = Interval(0)
+POSITIVE = Interval(0, exclude_low=True)
+FRACTION = Interval(0, 1)
+COUNT = Interval(1, 10**9)
+
+
+def _shown(value: object) -> str:
+    return repr(value.item() if isinstance(value, np.generic) else value)
+
+
+def unknown_name(kind: str, name: str, known: Iterable[str]) -> ValueError:
+    """The error for a name that is not among `known`, suggesting the nearest."""
+    known = list(known)
+    if nearest := difflib.get_close_matches(name.lower(), known, n=1):
+        return ValueError(f"unknown {kind} {name!r}; did you mean {nearest[0]!r}?")
+    choices = f"choose from {', '.join(known)}" if known else "there are none"
+    return ValueError(f"unknown {kind} {name!r}; {choices}")
+
+
+def real_array(
+    name: str, values: ArrayLike, shape: tuple[int, ...] | None = None
+) -> NDArray[np.float64]:
+    """`values` as a C-ordered float64 array. It is a copy only where it has to be."""
+    try:
+        array = np.asarray(values)
+    except ValueError:
+        raise ValueError(f"{name} must be an array, but its rows differ in length") from None
+    if array.dtype.kind not in "biuf":
+        raise ValueError(f"{name} must hold real numbers, not {array.dtype}")
+    if shape is not None and array.shape != shape:
+        raise ValueError(f"{name} must have shape {shape}, not {array.shape}")
+    array = np.asarray(array, dtype=np.float64, order="C")
+    return array if array.flags.aligned else array.copy()

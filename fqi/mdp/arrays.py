@@ -1,0 +1,89 @@
+"""From dense or sparse transition matrices to a list of transitions. Sparse input stays sparse."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fqi.checks import real_array, unknown_name
+
+# The axes that hold s, a and s'.
+_LAYOUTS = {"state_first": (0, 1, 2), "action_first": (1, 0, 2), "action_last": (0, 2, 1)}
+
+_Indices = NDArray[np.integer]
+_Numbers = NDArray[np.float64]
+
+
+def list_transitions(
+    P: Any, R: Any, layout: str | None
+) -> tuple[_Indices, _Indices, _Indices, _Numbers, _Numbers]:
+    """The state, action, next state and probability of each transition, and the (S, A) rewards."""
+    if layout is not None and layout not in _LAYOUTS:
+        raise unknown_name("layout", str(layout), _LAYOUTS)
+    matrix = _pair_rows("P", P, layout)
+    state, action = np.divmod(matrix.row, matrix.shape[0] // matrix.shape[1])
+    return state, action, matrix.col, matrix.data, _expected_rewards(R, matrix, layout)
+
+
+def _is_sparse(matrices: Any) -> bool:
+    from scipy import sparse
+
+    several = isinstance(matrices, list | tuple)
+    return any(map(sparse.issparse, matrices)) if several else bool(sparse.issparse(matrices))
+
+
+def _pair_rows(name: str, matrices: Any, layout: str | None) -> Any:
+    """Any accepted form as a COO matrix of shape (S * A, S)."""
+    from scipy import sparse
+
+    if sparse.issparse(matrices):
+        shape = matrices.shape
+        if len(shape) != 2 or 0 in shape or shape[0] % shape[1]:
+            raise ValueError(f"a sparse {name} must have shape (S * A, S), not {shape}")
+        return sparse.coo_array(matrices)
+    if _is_sparse(matrices):
+        size = np.shape(matrices[0])[0]
+        for a, matrix in enumerate(matrices):
+            if np.shape(matrix) != (size, size):
+                raise ValueError(f"{name}[{a}] must be {size} x {size}, not {np.shape(matrix)}")
+        stacked = sparse.vstack([sparse.coo_array(matrix) for matrix in matrices], format="coo")
+        action, state = np.divmod(stacked.row.astype(np.int64), size)
+        rows = state * len(matrices) + action
+        return sparse.coo_array((stacked.data, (rows, stacked.col)), shape=stacked.shape)
+    dense = real_array(name, matrices)
+    if dense.ndim != 3 or not dense.size:
+        raise ValueError(f"a dense {name} must have three axes, not shape {dense.shape}")
+    if layout is None:
+        raise ValueError(
+            f"a dense {name} needs a layout: 'state_first' for {name}[s, a, s'], "
+            f"'action_first' for {name}[a, s, s'] or 'action_last' for {name}[s, s', a]"
+        )
+    ordered = dense.transpose(_LAYOUTS[layout])
+    if ordered.shape[0] != ordered.shape[2]:
+        raise ValueError(f"{name} has shape {dense.shape}, which does not fit layout {layout!r}")
+    return sparse.coo_array(ordered.reshape(-1, ordered.shape[2]))
+
+
+def _expected_rewards(R: Any, matrix: Any, layout: str | None) -> _Numbers:
+    num_pairs, num_states = matrix.shape
+    shape = (num_states, num_pairs // num_states)
+    if not _is_sparse(R):
+        R = real_array("R", R)
+        if R.shape == shape:
+            return np.array(R)
+        if R.shape == (num_states,):
+            return np.repeat(R[:, None], shape[1], axis=1)
+        if R.ndim != 3:
+            raise ValueError(
+                f"R must have shape ({num_states},) or {shape}, or be laid out like P, not {R.shape}"
+            )
+    rewards = _pair_rows("R", R, layout)
+    if rewards.shape != matrix.shape:
+        raise ValueError("R has a reward per transition, but not for the states and actions of P")
+    possible = np.isfinite(matrix.data) & (matrix.data > 0)  # the MDP reports the rest
+    row, col, prob = matrix.row[possible], matrix.col[possible], matrix.data[possible]
+    paid = prob * rewards.tocsr()[row, col] if row.size else prob
+    mass = np.bincount(row, prob, num_pairs)
+    expected = np.bincount(row, paid, num_pairs) / np.where(mass > 0, mass, 1)
+    expected[np.intersect1d(rewards.row[rewards.data == -np.inf], np.flatnonzero(mass == 0))] = -np.inf
+    return expected.reshape(shape)

@@ -1,0 +1,177 @@
+"""From a name to an object, loaded only when it is needed.
+
+A name is a built-in, an entry point, `module:attr` or `file.py:attr`. It may carry arguments,
+as in `buffer(size=20)`; they are literals, and nothing in a name is ever evaluated.
+"""
+
+import ast
+import functools
+import hashlib
+import importlib
+import inspect
+import re
+import sys
+import traceback
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from fqi.checks import unknown_name
+
+_CALL = re.compile(r"(?P<name>.+?:[\w.]+|[^()]+?)\s*(?P<arguments>\(.*\))", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A built-in as plain data, so that listing or naming it imports nothing."""
+
+    location: str  # module:attr
+    summary: str
+    presets: Mapping[str, Any] = field(default_factory=dict)
+    alias: str | None = None
+
+
+@dataclass(frozen=True)
+class Part:
+    """A resolved name."""
+
+    kind: str
+    name: str  # spelled one way: no alias, arguments sorted
+    source: str | Callable[..., Any]  # a location, or the object itself
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def file(self) -> Path | None:
+        """The user's file that defines the part, if it was named by one."""
+        module = self.source.rpartition(":")[0] if isinstance(self.source, str) else ""
+        return Path(module).expanduser() if module.endswith(".py") else None
+
+    def load(self) -> Callable[..., Any]:
+        """The function or class itself."""
+        if not isinstance(self.source, str):
+            return self.source
+        module, _, attribute = self.source.rpartition(":")
+        if self.file and not self.file.is_file():
+            raise ValueError(f"{self.kind} {self.name!r}: there is no file {module}")
+        try:
+            found: Any = _run_file(self.file) if self.file else importlib.import_module(module)
+        except (Exception, SystemExit) as error:
+            raise self.failure(error) from error
+        for step in attribute.split("."):
+            if not hasattr(found, step):
+                names = [name for name in dir(found) if callable(getattr(found, name, None))]
+                public = [name for name in names if not name.startswith("_")]
+                raise ValueError(f"{module}: {unknown_name(self.kind, step, public)}")
+            found = getattr(found, step)
+        if not callable(found):
+            raise ValueError(f"{self.kind} {self.name!r} is not a function or a class")
+        return found  # type: ignore[no-any-return]
+
+    def call(self, *positional: object) -> Any:
+        """Call the part with its arguments, for the thing that it makes."""
+        maker = self._load_accepting_arguments()
+        try:
+            return maker(*positional, **self.arguments)
+        except Exception as error:
+            raise self.failure(error) from error
+
+    def build(self) -> Any:
+        """A fresh instance of a class, or a function with its arguments filled in."""
+        function = self._load_accepting_arguments()
+        if inspect.isclass(function):
+            return self.call()
+        if not self.arguments:
+            return function
+        return functools.update_wrapper(functools.partial(function, **self.arguments), function)
+
+    def failure(self, error: BaseException) -> ValueError:
+        """One line on an error that the part's code raised, with its place in the user's file."""
+        cause = str(error) if type(error) is ValueError else f"{type(error).__name__}: {error}"
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [f.lineno for f in frames if self.file and Path(f.filename) == self.file.resolve()]
+        place = f", line {lines[-1]}" if lines else ""
+        return ValueError(f"{self.kind} {self.name!r}{place}: {cause}")
+
+    def _load_accepting_arguments(self) -> Callable[..., Any]:
+        function = self.load()
+        if self.arguments:
+            parameters = inspect.signature(function).parameters
+            takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+            for key in self.arguments:
+                if key not in parameters and not takes_any:
+                    optional = [p.name for p in parameters.values() if p.default is not p.empty]
+                    raise self.failure(unknown_name("argument", key, optional))
+        return function
+
+
+@dataclass(frozen=True)
+class Registry:
+    """The parts of one kind."""
+
+    kind: str  # what the user calls it: "wscheme"
+    group: str  # of entry points: "fqi.weighting"
+    builtins: Mapping[str, Entry]
+
+    def resolve(self, wanted: object) -> Part:
+        """Find the part for a name. A function, class or instance stands for itself."""
+        if callable(wanted):
+            return Part(self.kind, getattr(wanted, "__name__", type(wanted).__name__), wanted)
+        if not isinstance(wanted, str):
+            raise ValueError(f"{self.kind} must be a name, a function or a class, not {wanted!r}")
+        name, arguments = self._parse(wanted.strip())
+        aliases = {entry.alias: key for key, entry in self.builtins.items() if entry.alias}
+        name = aliases.get(name, name)
+        listed = ", ".join(f"{key}={value!r}" for key, value in sorted(arguments.items()))
+        spelled = f"{name}({listed})" if arguments else name
+        if entry := self.builtins.get(name):
+            return Part(self.kind, spelled, entry.location, {**entry.presets, **arguments})
+        if ":" in name:
+            return Part(self.kind, spelled, name, arguments)
+        installed = self.entry_points()
+        if name in installed:
+            return Part(self.kind, spelled, installed[name], arguments)
+        if name.endswith(".py"):
+            raise ValueError(f"{self.kind} {name!r}: name something in the file, as {name}:NAME")
+        raise unknown_name(self.kind, name, [*self.builtins, *aliases, *installed])
+
+    def entry_points(self) -> dict[str, str]:
+        """The locations of the parts that installed packages offer."""
+        from importlib.metadata import entry_points
+
+        return {point.name: point.value for point in entry_points(group=self.group)}
+
+    def _parse(self, text: str) -> tuple[str, dict[str, Any]]:
+        match = _CALL.fullmatch(text)
+        if not match:
+            return text, {}
+        try:
+            call = ast.parse("f" + match["arguments"], mode="eval").body
+            if isinstance(call, ast.Call) and isinstance(call.func, ast.Name) and not call.args:
+                arguments = {k.arg: ast.literal_eval(k.value) for k in call.keywords if k.arg}
+                if len(arguments) == len(call.keywords):
+                    return match["name"], arguments
+        except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+            pass
+        raise ValueError(
+            f"{self.kind} {text!r}: write each argument once, as name=literal, as in buffer(size=20)"
+        )
+
+
+def _run_file(path: Path) -> ModuleType:
+    """Import a user's file, once for each version of its content."""
+    path = path.resolve()
+    source = path.read_bytes()
+    name = "fqi_plugin_" + hashlib.sha256(bytes(path) + source).hexdigest()[:16]
+    if name not in sys.modules:
+        if str(path.parent) not in sys.path:
+            sys.path.append(str(path.parent))  # so that it can import its neighbours
+        module = sys.modules[name] = ModuleType(name)
+        module.__file__ = str(path)
+        try:
+            exec(compile(source, path, "exec"), vars(module))
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
