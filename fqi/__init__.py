@@ -1,3 +1,40 @@
-from fqi.dp import *
+"""A laboratory for Q-learning: every error is measured against the true Q*."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from fqi.analysis import load_results
+from fqi.dp import backup, expected_return, soft_policy, solve, solve_adversary, visitation
 from fqi.envs import load_mdp
+from fqi.fitted import Context, Settings, run
+from fqi.logger import Logger
 from fqi.mdp import MDP
+
+if TYPE_CHECKING:
+    from fqi import losses
+
+__all__ = [
+    "MDP",
+    "Context",
+    "Logger",
+    "Settings",
+    "backup",
+    "expected_return",
+    "load_mdp",
+    "load_results",
+    "losses",
+    "run",
+    "soft_policy",
+    "solve",
+    "solve_adversary",
+    "visitation",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """Load what is slow to import on first use."""
+    if name == "losses":
+        return importlib.import_module("fqi.losses")
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("fqi")
+    raise AttributeError(f"module 'fqi' has no attribute {name!r}")

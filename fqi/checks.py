@@ -29,7 +29,7 @@ class Interval:
         return int(value) if isinstance(value, Integral) else int(float(value))
 
     def _holds(self, value: Real) -> bool:
-        if isinstance(value, bool) or not abs(value) < 1e308:
+        if isinstance(value, bool) or not (value < 1e308 and -value < 1e308):
             return False
         number = float(value)
         return self.low <= number <= self.high and not (self.exclude_low and number == self.low)

@@ -55,7 +55,7 @@ def solve(
 ) -> Solution:
     """Find Q* by value iteration.
 
-    If the last backup changed Q by δ and rounded it by ρ, then max|Q - Q*| ≤ (γδ + ρ) / (1 - γ),
+    If the last backup changed Q by δ and rounded it by ε, then max|Q - Q*| ≤ (γδ + ε) / (1 - γ),
     and `converged` says that this is at most `tol`. At γ = 1 there is no such bound:
     `error_bound` is inf, and `converged` says that δ ≤ `tol`.
     """

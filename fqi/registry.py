@@ -34,6 +34,29 @@ class Entry:
 
 
 @dataclass(frozen=True)
+class SourceFile:
+    """A user's file as it was when it was named, so that editing it changes no running sweep."""
+
+    path: Path
+    code: bytes
+
+    def run(self) -> ModuleType:
+        """Import the file, once for each version of its content."""
+        name = "fqi_plugin_" + hashlib.sha256(bytes(self.path) + self.code).hexdigest()[:16]
+        if name not in sys.modules:
+            if str(self.path.parent) not in sys.path:
+                sys.path.append(str(self.path.parent))  # so that it can import its neighbours
+            module = sys.modules[name] = ModuleType(name)
+            module.__file__ = str(self.path)
+            try:
+                exec(compile(self.code, self.path, "exec"), vars(module))
+            except BaseException:
+                del sys.modules[name]
+                raise
+        return sys.modules[name]
+
+
+@dataclass(frozen=True)
 class Part:
     """A resolved name."""
 
@@ -41,22 +64,15 @@ class Part:
     name: str  # spelled one way: no alias, arguments sorted
     source: str | Callable[..., Any]  # a location, or the object itself
     arguments: Mapping[str, Any] = field(default_factory=dict)
-
-    @property
-    def file(self) -> Path | None:
-        """The user's file that defines the part, if it was named by one."""
-        module = self.source.rpartition(":")[0] if isinstance(self.source, str) else ""
-        return Path(module).expanduser() if module.endswith(".py") else None
+    file: SourceFile | None = None  # for file.py:attr
 
     def load(self) -> Callable[..., Any]:
         """The function or class itself."""
         if not isinstance(self.source, str):
             return self.source
         module, _, attribute = self.source.rpartition(":")
-        if self.file and not self.file.is_file():
-            raise ValueError(f"{self.kind} {self.name!r}: there is no file {module}")
         try:
-            found: Any = _run_file(self.file) if self.file else importlib.import_module(module)
+            found: Any = self.file.run() if self.file else importlib.import_module(module)
         except (Exception, SystemExit) as error:
             raise self.failure(error) from error
         for step in attribute.split("."):
@@ -90,7 +106,7 @@ class Part:
         """One line on an error that the part's code raised, with its place in the user's file."""
         cause = str(error) if type(error) is ValueError else f"{type(error).__name__}: {error}"
         frames = traceback.extract_tb(error.__traceback__)
-        lines = [f.lineno for f in frames if self.file and Path(f.filename) == self.file.resolve()]
+        lines = [f.lineno for f in frames if self.file and f.filename == str(self.file.path)]
         place = f", line {lines[-1]}" if lines else ""
         return ValueError(f"{self.kind} {self.name!r}{place}: {cause}")
 
@@ -128,7 +144,7 @@ class Registry:
         if entry := self.builtins.get(name):
             return Part(self.kind, spelled, entry.location, {**entry.presets, **arguments})
         if ":" in name:
-            return Part(self.kind, spelled, name, arguments)
+            return Part(self.kind, spelled, name, arguments, self._read(name.rpartition(":")[0]))
         installed = self.entry_points()
         if name in installed:
             return Part(self.kind, spelled, installed[name], arguments)
@@ -141,6 +157,15 @@ class Registry:
         from importlib.metadata import entry_points
 
         return {point.name: point.value for point in entry_points(group=self.group)}
+
+    def _read(self, module: str) -> SourceFile | None:
+        if not module.endswith(".py"):
+            return None
+        path = Path(module).expanduser().resolve()
+        try:
+            return SourceFile(path, path.read_bytes())
+        except OSError as error:
+            raise ValueError(f"{self.kind} file {module}: {error.strerror}") from None
 
     def _parse(self, text: str) -> tuple[str, dict[str, Any]]:
         match = _CALL.fullmatch(text)
@@ -155,23 +180,5 @@ class Registry:
         except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
             pass
         raise ValueError(
-            f"{self.kind} {text!r}: write each argument once, as name=literal, as in buffer(size=20)"
+            f"{self.kind} {text!r}: give each argument once, as name=literal: buffer(size=20)"
         )
-
-
-def _run_file(path: Path) -> ModuleType:
-    """Import a user's file, once for each version of its content."""
-    path = path.resolve()
-    source = path.read_bytes()
-    name = "fqi_plugin_" + hashlib.sha256(bytes(path) + source).hexdigest()[:16]
-    if name not in sys.modules:
-        if str(path.parent) not in sys.path:
-            sys.path.append(str(path.parent))  # so that it can import its neighbours
-        module = sys.modules[name] = ModuleType(name)
-        module.__file__ = str(path)
-        try:
-            exec(compile(source, path, "exec"), vars(module))
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]

@@ -75,7 +75,7 @@ def _expected_rewards(R: Any, matrix: Any, layout: str | None) -> _Numbers:
             return np.repeat(R[:, None], shape[1], axis=1)
         if R.ndim != 3:
             raise ValueError(
-                f"R must have shape ({num_states},) or {shape}, or be laid out like P, not {R.shape}"
+                f"R must have shape ({num_states},) or {shape}, or be laid out as P, not {R.shape}"
             )
     rewards = _pair_rows("R", R, layout)
     if rewards.shape != matrix.shape:
@@ -85,5 +85,7 @@ def _expected_rewards(R: Any, matrix: Any, layout: str | None) -> _Numbers:
     paid = prob * rewards.tocsr()[row, col] if row.size else prob
     mass = np.bincount(row, prob, num_pairs)
     expected = np.bincount(row, paid, num_pairs) / np.where(mass > 0, mass, 1)
-    expected[np.intersect1d(rewards.row[rewards.data == -np.inf], np.flatnonzero(mass == 0))] = -np.inf
+    expected[
+        np.intersect1d(rewards.row[rewards.data == -np.inf], np.flatnonzero(mass == 0))
+    ] = -np.inf
     return expected.reshape(shape)

@@ -46,7 +46,9 @@ def _read_arrays(path: Path) -> dict[str, Any]:
             name = member.removesuffix(".npy")
             if name not in _KNOWN:
                 # A misspelt `initial` or `features` would otherwise change the MDP in silence.
-                warnings.warn(f"{path}: ignoring {unknown_name('array', name, _KNOWN)}", stacklevel=4)
+                warnings.warn(
+                    f"{path}: ignoring {unknown_name('array', name, _KNOWN)}", stacklevel=4
+                )
                 continue
             try:
                 with archive.open(member) as file:

@@ -201,7 +201,9 @@ class MDP:
         vars(self).update(attributes)
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
-        raise AttributeError(f"an MDP is immutable; to change {name}, use replace() or make another")
+        raise AttributeError(
+            f"an MDP is immutable; to change {name}, use replace() or make another"
+        )
 
     def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "_dynamics"}

@@ -1,0 +1,108 @@
+"""Each case checks that fqi and its peer agree, and then offers the two calls to be timed."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import torch
+from numpy.testing import assert_allclose
+from quantecon.markov import DiscreteDP
+
+import fqi
+from benchmarks import peers
+from fqi.fitted.architecture import parse_architecture
+from fqi.fitted.context import random_stream
+from fqi.fitted.plan import make_plan
+from fqi.fitted.projectors.fused import FusedProjector
+from fqi.fitted.running import execute
+from fqi.fitted.stopping import Monitor
+from fqi.networks import relu_network
+
+
+@dataclass(frozen=True)
+class Case:
+    """Two calls that each do `units` of the same work."""
+
+    peer_name: str
+    ours: Callable[[], object]
+    peer: Callable[[], object]
+    units: int = 1
+
+
+def main_job() -> Case:
+    """fqi's side is the real loop, with all its log columns; the peer computes only the return."""
+    settings = fqi.Settings(wscheme="robust_adversarial", stop="none", iterations=5)
+    plan = make_plan(settings)
+    parameters = plan.arch.draw(plan.mdp, random_stream(settings.seed, "network"))
+    network = relu_network(parameters, one_hot=False)
+
+    short = fqi.run(replace(settings, iterations=1, max_project_steps=10))
+    q, _ = peers.adversarial_fqi(plan.mdp, copy.deepcopy(network), iterations=1, steps=10)
+    assert_allclose(short.q, q, atol=1e-3)
+    return Case(
+        "PyTorch + SciPy",
+        lambda: execute(plan, fqi.Logger(), on_row=lambda row: None),
+        lambda: peers.adversarial_fqi(plan.mdp, copy.deepcopy(network), iterations=5, steps=300),
+        units=5,
+    )
+
+
+def fused_step(arch: str) -> Case:
+    """Every state has weight, so the kernel skips none."""
+    mdp, rng = fqi.load_mdp("grid16randomobs"), np.random.default_rng(0)
+    target, weights = fqi.solve(mdp).q, np.full(mdp.rewards.shape, 1 / mdp.rewards.size)
+    fused = FusedProjector(mdp, parse_architecture(arch), rng, optimizer="adam", lr=5e-3)
+    learner = peers.TorchLearner(relu_network(fused.parameters(), one_hot=False), mdp.features)
+    tensors = [torch.tensor(table, dtype=torch.float32) for table in (target, weights)]
+
+    fused.fit(target, weights, 10, Monitor())
+    learner.fit(*tensors, steps=10)
+    assert_allclose(fused.q(), learner.q().T, atol=1e-3)
+    return Case(
+        "eager torch",
+        lambda: fused.fit(target, weights, 300, Monitor()),
+        lambda: learner.fit(*tensors, steps=300),
+        units=300,
+    )
+
+
+def adversary(env: str, ent_wt: float) -> Case:
+    """From a cold start, so that both take all H backups."""
+    mdp = fqi.load_mdp(env)
+    error = np.random.default_rng(0).random(mdp.rewards.shape)
+    ours = partial(fqi.solve_adversary, mdp, error, ent_wt)
+    transposed = np.ascontiguousarray(error.T)
+    peer = partial(peers.ScipyMDP(mdp, ent_wt).adversary, transposed, np.zeros_like(transposed))
+    assert_allclose(ours().weights, peer()[0].T, atol=1e-10)
+    return Case("SciPy CSR", ours, peer)
+
+
+def hard_backups() -> Case:
+    mdp = fqi.load_mdp("grid64randomobs")
+    state, action = np.indices(mdp.rewards.shape).reshape(2, -1)
+    matrix = peers.transition_matrix(mdp)
+    problem = DiscreteDP(mdp.rewards.flatten(), matrix, mdp.discount, state, action)
+
+    def peer() -> np.ndarray:
+        v, spare = np.zeros((2, mdp.num_states))
+        for _ in range(100):
+            v, spare = problem.bellman_operator(v, Tv=spare), v
+        return v
+
+    ours = partial(fqi.backup, mdp, np.zeros(mdp.rewards.shape), steps=100)
+    assert_allclose(ours().max(axis=1), peer(), atol=1e-10)
+    return Case("QuantEcon", ours, peer)
+
+
+CASES: dict[str, Callable[[], Case]] = {
+    "one iteration of the main job": main_job,
+    **{f"one fused step, {arch}": partial(fused_step, arch) for arch in ("16x16", "64x64")},
+    **{
+        f"the adversary, {grid}, {kind}": partial(adversary, f"{grid}randomobs", ent_wt)
+        for grid in ("grid16", "grid64")
+        for kind, ent_wt in (("hard", 0.0), ("soft", 0.1))
+    },
+    "100 hard backups, grid64": hard_backups,
+}

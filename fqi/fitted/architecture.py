@@ -1,0 +1,80 @@
+"""The shape of the Q-function, and the parameters that every projector starts from."""
+
+import re
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fqi.checks import unknown_name
+from fqi.mdp import MDP
+from fqi.registry import Part, Registry
+
+# A torch state dict in NumPy: "0.weight" (outputs, inputs), "0.bias", "2.weight", ...
+Parameters = dict[str, NDArray[Any]]
+
+MAX_PARAMETERS = 10**8
+MAX_HIDDEN_UNITS = 10**5
+
+NETWORKS = Registry("arch", "fqi.networks", {})
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """A table, a linear map, a ReLU MLP, or a user's torch module."""
+
+    name: str
+    hidden: tuple[int, ...] = ()
+    module: Part | None = None
+
+    @property
+    def is_linear(self) -> bool:
+        return not self.hidden and not self.module
+
+    def features(self, mdp: MDP) -> NDArray[np.float32] | None:
+        """The network's input, (S, D); None if it is one-hot."""
+        return None if self.name == "tabular" else mdp.features
+
+    def widths(self, mdp: MDP) -> list[int]:
+        """The sizes of the layers, from the features to the actions."""
+        features = self.features(mdp)
+        inputs = mdp.num_states if features is None else features.shape[1]
+        widths = [inputs, *self.hidden, mdp.num_actions]
+        if (count := sum(n * m for n, m in pairwise(widths))) > MAX_PARAMETERS:
+            raise ValueError(
+                f"arch {self.name!r} has {count:,} weights, and the limit is {MAX_PARAMETERS:,}"
+            )
+        return widths
+
+    def draw(self, mdp: MDP, rng: np.random.Generator) -> Parameters:
+        """Uniform on ±1/√(fan-in), as in torch. Only an MLP has biases."""
+        parameters: Parameters = {}
+        for layer, (inputs, outputs) in enumerate(pairwise(self.widths(mdp))):
+            shapes = {"weight": (outputs, inputs), "bias": (outputs,)}
+            for name in shapes if self.hidden else ["weight"]:
+                values = rng.uniform(-1, 1, shapes[name]) / np.sqrt(inputs)
+                parameters[f"{2 * layer}.{name}"] = values.astype(np.float32)
+        return parameters
+
+
+def parse_architecture(wanted: object) -> Architecture:
+    """Read "tabular", "linear" or hidden widths such as "64x64". Anything else is a module."""
+    if isinstance(wanted, str):
+        name = wanted.strip()
+        if name in ("tabular", "linear"):
+            return Architecture(name)
+        if re.fullmatch(r"\d{1,12}(\s*[xX×]\s*\d{1,12})*", name):
+            hidden = tuple(map(int, re.findall(r"\d+", name)))
+            if min(hidden) < 1 or sum(hidden) > MAX_HIDDEN_UNITS:
+                raise ValueError(
+                    f"arch {name!r}: widths must be at least 1, and {MAX_HIDDEN_UNITS:,} in all"
+                )
+            return Architecture("x".join(map(str, hidden)), hidden)
+        installed = NETWORKS.entry_points()
+        if ":" not in name and name.partition("(")[0].strip() not in installed:
+            error = unknown_name("arch", name, ["tabular", "linear", "64x64", *installed])
+            raise ValueError(f"{error} (any widths will do, and so will my.py:Net)")
+    part = NETWORKS.resolve(wanted)
+    return Architecture(part.name, module=part)

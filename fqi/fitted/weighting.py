@@ -1,0 +1,96 @@
+"""Weighting schemes: how much each pair counts in the projection.
+
+A scheme takes the Context and returns non-negative (S, A) weights, at any scale. It is called
+once per iteration, or every `every` gradient steps if it has that attribute. A class is built
+afresh for each run. These follow Fu, Kumar, Soh and Levine (2019), except AveragedAdversary.
+"""
+
+from collections import deque
+
+import numpy as np
+
+from fqi import dp
+from fqi.checks import COUNT, POSITIVE
+from fqi.fitted.context import Context
+from fqi.mdp import Table
+
+
+def none(ctx: Context) -> Table:
+    """The data's own distribution."""
+    return ctx.data_distribution
+
+
+def uniform(ctx: Context) -> Table:
+    """Equal weight on all pairs."""
+    return np.ones_like(ctx.q_star)
+
+
+def random(ctx: Context) -> Table:
+    """The visitation of the uniform policy."""
+    return ctx.visitation(np.zeros_like(ctx.q_star))
+
+
+def pi(ctx: Context) -> Table:
+    """The visitation of the current policy."""
+    return ctx.visitation(ctx.q)
+
+
+def pi_star(ctx: Context) -> Table:
+    """The visitation of the policy of Q*."""
+    return ctx.visitation(ctx.q_star)
+
+
+def pi_star_proj(ctx: Context) -> Table:
+    """The visitation of the policy of ΠQ*."""
+    return ctx.visitation(ctx.q_star_proj)
+
+
+def robust_prioritized(ctx: Context) -> Table:
+    """Weigh each pair by its current Bellman error |Q - Y|."""
+    return np.abs(ctx.q - ctx.target)
+
+
+class Buffer:
+    """The mean of the last `size` policies' visitations; of all of them if `size` is None."""
+
+    def __init__(self, size: int | None = 10) -> None:
+        self._size = size if size is None else COUNT.integer("size", size)
+        self._recent: deque[Table] = deque(maxlen=self._size or 1)
+
+    def __call__(self, ctx: Context) -> Table:
+        # An endless buffer needs only its running sum.
+        earlier = self._recent.pop() if self._size is None and self._recent else 0
+        self._recent.append(earlier + pi(ctx))
+        return np.asarray(sum(self._recent))
+
+
+class Adversary:
+    """The visitation of the policy that meets the most error |Q - Y|^exponent.
+
+    The adversary starts each time from its previous Q-values, across iterations too.
+    """
+
+    def __init__(self, exponent: float = 1) -> None:
+        self._exponent = POSITIVE.number("exponent", exponent)
+        self._q: Table | None = None
+
+    def __call__(self, ctx: Context) -> Table:
+        adversary = dp.solve_adversary(
+            ctx.mdp,
+            np.abs(ctx.q - ctx.target) ** self._exponent,
+            ctx.ent_wt,
+            q_init=self._q,
+            visitation_discount=ctx.settings.visitation_discount,
+        )
+        self._q = adversary.q
+        return adversary.weights
+
+
+class AveragedAdversary(Adversary):
+    """The mean of the adversary's weights over this projection: fictitious play."""
+
+    _total: Table
+
+    def __call__(self, ctx: Context) -> Table:
+        self._total = super().__call__(ctx) + (self._total if ctx.fit_step else 0)
+        return self._total

@@ -1,0 +1,38 @@
+"""The files of a run's folder, which sweeps write and analyses read. See docs/formats.md."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from fqi.files import replacing
+
+FORMAT_VERSION = 1
+PARAMS_FILE, ARRAYS_FILE, RESULT_FILE = "params.json", "q.npz", "result.json"
+DIGEST_SUFFIX = "_digest"  # after a setting's name in params.json: the content of its file
+
+DONE = ("finished", "diverged")
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    """Write strict JSON, whole or not at all."""
+    with replacing(path) as file:
+        file.write(json.dumps(content, indent=2, allow_nan=False).encode() + b"\n")
+
+
+def read_json(path: Path) -> dict[str, Any] | None:
+    """The object in a JSON file, or None if the file is missing or damaged."""
+    try:
+        content = json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return None
+    return content if isinstance(content, dict) else None
+
+
+def read_result(folder: Path) -> dict[str, Any]:
+    """A run's result.json. Without one, its status is "unfinished"."""
+    result = read_json(folder / RESULT_FILE) or {}
+    version = result.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise ValueError(f"{folder} has format version {version}; upgrade fqi to read it")
+    return {"status": "unfinished"} | result

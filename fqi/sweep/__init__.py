@@ -1,0 +1,7 @@
+"""Many runs: the grid of settings, a folder for each run, and the workers that fill them."""
+
+from fqi.sweep.grid import plan_jobs
+from fqi.sweep.job import Job, Outcome, source_digest
+from fqi.sweep.pool import run_jobs, usable_cores
+
+__all__ = ["Job", "Outcome", "plan_jobs", "run_jobs", "source_digest", "usable_cores"]

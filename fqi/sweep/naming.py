@@ -1,0 +1,69 @@
+"""A run's identity: its folder's name, `<slug>-<hash>`, and its params.json.
+
+The hash covers the settings that were asked for and the content of the files that they name, but
+not where those files are. Settings at their default are left out, so a new one changes no name.
+"""
+
+import hashlib
+import json
+import re
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from fqi.envs import ENVIRONMENTS, source_file
+from fqi.fitted.plan import Plan
+from fqi.fitted.settings import Settings
+from fqi.registry import Part
+from fqi.run_folder import DIGEST_SUFFIX
+
+_DEFAULTS = {field.name: field.default for field in fields(Settings)}
+_ALWAYS_IN_SLUG = ("env", "wscheme", "arch", "seed")
+_SLUG_LENGTH = 100
+
+
+@dataclass(frozen=True)
+class Identity:
+    """What a setting names: as it was spelled, without its folders, and its file's digest."""
+
+    name: str
+    short_name: str
+    digest: str | None = None
+
+
+def identify_env(source: str) -> Identity:
+    """The identity of a suite name, a data file or a user's function."""
+    path = source_file(source)
+    if path is None:
+        return _identify(ENVIRONMENTS.resolve(source))
+    try:
+        with path.open("rb") as file:
+            return Identity(source, path.name, hashlib.file_digest(file, "sha256").hexdigest()[:16])
+    except OSError as error:
+        raise ValueError(f"{path}: {error.strerror}") from None
+
+
+def describe(plan: Plan, env: Identity) -> tuple[str, dict[str, Any]]:
+    """The name of a run's folder, and every setting with the value that the run really uses."""
+    named = {"env": env} | {setting: _identify(part) for setting, part in plan.parts.items()}
+    digests = {setting + DIGEST_SUFFIX: it.digest for setting, it in named.items() if it.digest}
+    given = {name: getattr(plan.settings, name) for name in _DEFAULTS} | {"arch": plan.arch.name}
+    asked = given | {setting: it.short_name for setting, it in named.items()}
+    changed = {name: value for name, value in asked.items() if value != _DEFAULTS[name]}
+    fingerprint = hashlib.sha256(json.dumps(changed | digests, sort_keys=True).encode())
+
+    words = [asked["env"], asked["wscheme"], asked["arch"], f"seed{asked['seed']}"]
+    words += [f"{name}_{value}" for name, value in changed.items() if name not in _ALWAYS_IN_SLUG]
+    slug = "-".join(re.sub(r"[^\w.]+", "_", w.replace("*", "_star"), flags=re.ASCII) for w in words)
+
+    params = given | {setting: it.name for setting, it in named.items()} | digests
+    params |= {"discount": plan.mdp.discount, "horizon": plan.mdp.horizon, "backend": plan.backend}
+    return f"{slug.lstrip('.')[:_SLUG_LENGTH]}-{fingerprint.hexdigest()[:10]}", params
+
+
+def _identify(part: Part) -> Identity:
+    if part.file is None:
+        return Identity(part.name, part.name)
+    typed_path = str(part.source).rpartition(":")[0]
+    short_name = Path(typed_path).name + part.name.removeprefix(typed_path)
+    return Identity(part.name, short_name, hashlib.sha256(part.file.code).hexdigest()[:16])
