@@ -13,11 +13,12 @@ print(time.perf_counter() - start)
 
 # On Linux ru_maxrss starts at the parent's, which has torch loaded. VmHWM does not.
 _RUN = """
-import pathlib, re, resource, sys
+import pathlib, resource, sys
 import fqi
 fqi.run(fqi.Settings(env="grid64randomobs", wscheme="robust_adversarial", iterations=3))
 if sys.platform == "linux":
-    print(1024 * int(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1]))
+    status = pathlib.Path("/proc/self/status").read_text()
+    print(1024 * int(status.partition("VmHWM:")[2].split()[0]))
 else:
     print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 """

@@ -29,9 +29,12 @@ class Interval:
         return int(value) if isinstance(value, Integral) else int(float(value))
 
     def _holds(self, value: Real) -> bool:
-        if isinstance(value, bool) or not (value < 1e308 and -value < 1e308):
+        try:
+            number = float(value)
+        except OverflowError:
             return False
-        number = float(value)
+        if isinstance(value, bool) or not math.isfinite(number):
+            return False
         return self.low <= number <= self.high and not (self.exclude_low and number == self.low)
 
     def __str__(self) -> str:

@@ -14,13 +14,14 @@ FQI_INLINE Doubles best_action_value(const double* q, Index num_actions) {
     return best;
 }
 
-// `sums` is scratch space, one number per state.
-inline void state_values(const Transitions& mdp, const double* q, double ent_wt, double* v,
-                         double* sums) {
+inline void hard_values(const Transitions& mdp, const double* q, double* v) {
+    for (Index s = 0; s < mdp.padded_states; s += DOUBLE_LANES)
+        store(v + s, best_action_value(q + mdp.tile_index(s, 0), mdp.num_actions));
+}
+
+// Turns max_a Q into the soft value. `sums` is scratch space, one number per state.
+inline void soften(const Transitions& mdp, const double* q, double ent_wt, double* v, double* sums) {
     const Index num_actions = mdp.num_actions, end = mdp.padded_states;
-    for (Index s = 0; s < end; s += DOUBLE_LANES)
-        store(v + s, best_action_value(q + mdp.tile_index(s, 0), num_actions));
-    if (is_hard(ent_wt)) return;
     // Separate passes keep the dependency chains short enough for the CPU to overlap them.
     const double coldness = 1 / ent_wt;
     for (Index s = 0; s < end; s += DOUBLE_LANES) {
@@ -35,59 +36,79 @@ inline void state_values(const Transitions& mdp, const double* q, double ent_wt,
         store(v + s, load(v + s) + ent_wt * log_at_least_one(load(sums + s)));
 }
 
-// Q ← r + γPV, returning the largest change. At a forbidden pair the change is NaN, and ignored.
+// One pass of Q ← r + γPV, which also leaves max_a Q in `best`.
+struct Sweep {
+    const double* reward;
+    double discount;
+    const double* v;
+    double *q, *best;
+};
+
+// These return the largest change. At a forbidden pair the change is NaN, and ignored.
 template <int DIAGONALS = MAX_DIAGONALS>
-inline double propagate_diagonals(const Transitions& mdp, const double* reward, double discount,
-                                  const double* v, double* q) {
+__attribute__((noinline)) double sweep_diagonals(const Transitions& mdp, const Sweep sweep) {
     if constexpr (DIAGONALS > 1)
-        if (mdp.offsets.size() < DIAGONALS)
-            return propagate_diagonals<DIAGONALS - 1>(mdp, reward, discount, v, q);
+        if (mdp.offsets.size() < DIAGONALS) return sweep_diagonals<DIAGONALS - 1>(mdp, sweep);
+    constexpr int VECTORS = BLOCK / DOUBLE_LANES;
     const Index num_actions = mdp.num_actions, end = mdp.padded_states;
-    Doubles change = {};
-    for (Index s = 0; s < end; s += DOUBLE_LANES) {
-        Doubles v_next[DIAGONALS];
-        for (int k = 0; k < DIAGONALS; ++k) v_next[k] = load(v + s + mdp.offsets[k]);
-        const double* prob = &mdp.diagonals[mdp.tile_index(s & -BLOCK, 0) * DIAGONALS + s % BLOCK];
-        Index pair = mdp.tile_index(s, 0);
-        for (Index a = 0; a < num_actions; ++a, pair += BLOCK, prob += DIAGONALS * BLOCK) {
-            Doubles expected = load(prob) * v_next[0];
-            for (int k = 1; k < DIAGONALS; ++k) expected += load(prob + k * BLOCK) * v_next[k];
-            const Doubles updated = load(reward + pair) + discount * expected;
-            change = larger(magnitude(updated - load(q + pair)), change);
-            store(q + pair, updated);
+    const Piece* pieces = mdp.pieces.data();
+    const double* shifted[DIAGONALS];
+    for (int k = 0; k < DIAGONALS; ++k) shifted[k] = sweep.v + mdp.offsets[k];
+    Doubles change[VECTORS] = {};
+    const std::uint32_t* piece = mdp.diagonals.data();
+    for (Index s = 0, pair = 0; s < end; s += BLOCK) {
+        Doubles v_next[DIAGONALS][VECTORS], best[VECTORS];
+        for (int j = 0; j < VECTORS; ++j) {
+            for (int k = 0; k < DIAGONALS; ++k)
+                v_next[k][j] = load(shifted[k] + s + j * DOUBLE_LANES);
+            best[j] = splat(-INFINITY);
         }
+        for (Index a = 0; a < num_actions; ++a, pair += BLOCK, piece += DIAGONALS)
+            for (int j = 0, lane = 0; j < VECTORS; ++j, lane += DOUBLE_LANES) {
+                Doubles expected = load(pieces[piece[0]].prob + lane) * v_next[0][j];
+                for (int k = 1; k < DIAGONALS; ++k)
+                    expected += load(pieces[piece[k]].prob + lane) * v_next[k][j];
+                const Doubles updated = load(sweep.reward + pair + lane) + sweep.discount * expected;
+                change[j] = larger(magnitude(updated - load(sweep.q + pair + lane)), change[j]);
+                best[j] = larger(updated, best[j]);
+                store(sweep.q + pair + lane, updated);
+            }
+        for (int j = 0; j < VECTORS; ++j) store(sweep.best + s + j * DOUBLE_LANES, best[j]);
     }
-    return largest_lane(change);
+    for (int j = 1; j < VECTORS; ++j) change[0] = larger(change[j], change[0]);
+    return largest_lane(change[0]);
 }
 
-inline double propagate_rows(const Transitions& mdp, const double* reward, double discount,
-                             const double* v, double* q) {
+inline double sweep_rows(const Transitions& mdp, const Sweep sweep) {
     const Index* row_end = mdp.row_start + 1;
     double change = 0;
     for (Index s = 0, i = 0; s < mdp.num_states; ++s)
         for (Index a = 0, pair = mdp.tile_index(s, 0); a < mdp.num_actions; ++a, pair += BLOCK) {
             double expected = 0;
             for (const Index end = *row_end++; i < end; ++i)
-                expected += mdp.prob[i] * v[mdp.successor[i]];
-            const double updated = reward[pair] + discount * expected;
-            const double moved = __builtin_fabs(updated - q[pair]);
+                expected += mdp.prob[i] * sweep.v[mdp.successor[i]];
+            const double updated = sweep.reward[pair] + sweep.discount * expected;
+            const double moved = __builtin_fabs(updated - sweep.q[pair]);
             change = moved > change ? moved : change;
-            q[pair] = updated;
+            sweep.q[pair] = updated;
         }
+    hard_values(mdp, sweep.q, sweep.best);
     return change;
 }
 
 inline Progress iterate(const Transitions& mdp, const Iteration& how, const double* reward,
                         double* q, Interrupts& interrupts) {
-    const StateVector v(mdp);
+    const StateVector first(mdp), second(mdp);
     const Buffer<double> sums(mdp.padded_states);
+    double *v = first.get(), *best = second.get();
+    hard_values(mdp, q, v);
     Progress progress = {0, INFINITY};
     while (progress.backups < how.max_backups && !(progress.change < how.stop_below)) {
-        state_values(mdp, q, how.ent_wt, v.get(), sums.get());
-        progress.change = mdp.diagonal()
-                              ? propagate_diagonals(mdp, reward, how.discount, v.get(), q)
-                              : propagate_rows(mdp, reward, how.discount, v.get(), q);
+        if (!is_hard(how.ent_wt)) soften(mdp, q, how.ent_wt, v, sums.get());
+        const Sweep sweep = {reward, how.discount, v, q, best};
+        progress.change = mdp.diagonal() ? sweep_diagonals(mdp, sweep) : sweep_rows(mdp, sweep);
         ++progress.backups;
+        std::swap(v, best);
         interrupts.after(mdp.work());
     }
     return progress;

@@ -20,11 +20,6 @@ constexpr int VECTOR_BYTES = 16, VECTOR_REGISTERS = 16;
 #define FQI_END_TARGET FQI_PRAGMA(GCC pop_options)
 #endif
 
-// tests/core/test_wide_vectors.py overrides this, to run the widest kernels on a narrower CPU.
-#ifndef FQI_AVX512_TARGET
-#define FQI_AVX512_TARGET "avx512f,avx2,fma"
-#endif
-
 FQI_BEGIN_TARGET("avx2,fma")
 namespace fqi::avx2 {
 constexpr int VECTOR_BYTES = 32, VECTOR_REGISTERS = 16;
@@ -32,7 +27,7 @@ constexpr int VECTOR_BYTES = 32, VECTOR_REGISTERS = 16;
 }
 FQI_END_TARGET
 
-FQI_BEGIN_TARGET(FQI_AVX512_TARGET)
+FQI_BEGIN_TARGET(FQI_WIDEST_ISA)
 namespace fqi::avx512 {
 constexpr int VECTOR_BYTES = 64, VECTOR_REGISTERS = 32;
 #include FQI_KERNELS

@@ -14,6 +14,11 @@
 #include <xmmintrin.h>
 #endif
 
+// tests/core/test_builds.py overrides this, to run the widest kernels on a narrower CPU.
+#ifndef FQI_WIDEST_ISA
+#define FQI_WIDEST_ISA "avx512f"
+#endif
+
 namespace fqi {
 
 using Index = std::int64_t;
@@ -24,7 +29,7 @@ inline Path widest_path() {
 #if defined(__x86_64__)
     __builtin_cpu_init();
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
-        return __builtin_cpu_supports("avx512f") ? AVX512 : AVX2;
+        return __builtin_cpu_supports(FQI_WIDEST_ISA) ? AVX512 : AVX2;
 #endif
     return BASELINE;
 }

@@ -3,9 +3,12 @@
 // The kernels work on *tiles*: an (S, A) table stored as (S / BLOCK, A, BLOCK), so that one vector
 // holds one action of neighbouring states, and a max over actions needs no shuffle.
 //
-// In a gridworld s' - s takes only a few values, so P consists of a few diagonals. They are stored
-// as tiles too, and a backup then needs no indices and no gathers. Any other MDP stays in CSR form.
+// In a gridworld s' - s takes only a few values, so P consists of a few diagonals, and a backup
+// reads V in shifted runs, without gathers. The same pieces of a diagonal recur all over a grid, and
+// storing each once keeps them in cache. Any other MDP stays in CSR form.
 #pragma once
+
+#include <string_view>
 
 #include "runtime.hpp"
 
@@ -13,6 +16,11 @@ namespace fqi {
 
 constexpr int BLOCK = 8;
 constexpr int MAX_DIAGONALS = 9;
+
+// One action's probabilities on one diagonal, for a block of states.
+struct alignas(64) Piece {
+    double prob[BLOCK];
+};
 
 class Transitions {
 public:
@@ -32,14 +40,20 @@ public:
     const double* const prob;
     const std::uint8_t* const allowed;
 
-    std::vector<Index> offsets;  // s' - s of each diagonal; empty in CSR form
-    Buffer<double> diagonals;    // (S / BLOCK, A, diagonals, BLOCK)
-    Index margin = 0;            // how far a diagonal reaches past either end of the states
+    std::vector<Index> offsets;            // s' - s of each diagonal; empty in CSR form
+    std::vector<std::uint32_t> diagonals;  // (S / BLOCK, A, diagonals): indices of pieces
+    std::vector<Piece> pieces;
+    Index margin = 0;  // how far a diagonal reaches past either end of the states
 
     bool diagonal() const { return !offsets.empty(); }
     Index tiles_size() const { return padded_states * num_actions; }
     Index tile_index(Index s, Index a) const {
         return (s & -BLOCK) * num_actions + a * BLOCK + (s & (BLOCK - 1));
+    }
+
+    // The (A, diagonals) indices of the pieces in which state s is lane s % BLOCK.
+    const std::uint32_t* diagonals_of(Index s) const {
+        return &diagonals[s / BLOCK * num_actions * offsets.size()];
     }
 
     // Roughly the multiplications in one pass over the MDP.
@@ -79,13 +93,30 @@ private:
 
     void store_diagonals() {
         for (Index offset : offsets) margin = std::max(margin, round_up(std::abs(offset), BLOCK));
-        diagonals = Buffer<double>(diagonals_size());
-        for (Index s = 0, pair = 0; s < num_states; ++s)
-            for (Index a = 0; a < num_actions; ++a, ++pair) {
-                double* first = &diagonals[tile_index(s & -BLOCK, a) * offsets.size() + s % BLOCK];
-                for (Index i = row_start[pair]; i < row_start[pair + 1]; ++i)
-                    first[diagonal_of(successor[i] - s) * BLOCK] += prob[i];
+        std::vector<std::uint32_t> recent(1 << 14);
+        pieces.push_back({});
+        for (Index first = 0; first < num_states; first += BLOCK)
+            for (Index a = 0; a < num_actions; ++a) {
+                Piece found[MAX_DIAGONALS] = {};
+                for (Index s = first; s < std::min(first + BLOCK, num_states); ++s) {
+                    const Index* row = row_start + s * num_actions + a;
+                    for (Index i = row[0]; i < row[1]; ++i)
+                        found[diagonal_of(successor[i] - s)].prob[s - first] += prob[i];
+                }
+                for (std::size_t k = 0; k < offsets.size(); ++k)
+                    diagonals.push_back(share(found[k], recent));
             }
+    }
+
+    // The index of an equal piece, or of a new one. `recent` is a hash table that may forget.
+    std::uint32_t share(const Piece& piece, std::vector<std::uint32_t>& recent) {
+        const std::string_view bytes(reinterpret_cast<const char*>(&piece), sizeof(Piece));
+        std::uint32_t& slot = recent[std::hash<std::string_view>()(bytes) % recent.size()];
+        if (std::memcmp(&pieces[slot], &piece, sizeof(Piece)) != 0) {
+            slot = pieces.size();
+            pieces.push_back(piece);
+        }
+        return slot;
     }
 };
 

@@ -12,11 +12,11 @@ inline std::vector<StateVector> chain_diagonals(const Transitions& mdp, const do
     for (Index k = 0; k < count; ++k) chain.emplace_back(mdp);
     for (Index s = 0; s < mdp.padded_states; s += DOUBLE_LANES) {
         const double* share = policy + mdp.tile_index(s, 0);
-        const double* prob = &mdp.diagonals[mdp.tile_index(s & -BLOCK, 0) * count + s % BLOCK];
+        const std::uint32_t* piece = mdp.diagonals_of(s);
         for (Index k = 0; k < count; ++k) {
             Doubles sum = {};
             for (Index a = 0; a < mdp.num_actions; ++a)
-                sum += load(share + a * BLOCK) * load(prob + (a * count + k) * BLOCK);
+                sum += load(share + a * BLOCK) * load(mdp.pieces[piece[a * count + k]].prob + s % BLOCK);
             store(chain[k].get() + s + mdp.offsets[k], sum);
         }
     }
@@ -24,8 +24,9 @@ inline std::vector<StateVector> chain_diagonals(const Transitions& mdp, const do
 }
 
 template <int DIAGONALS = MAX_DIAGONALS>
-inline void advance_diagonals(const Transitions& mdp, const std::vector<StateVector>& chain,
-                              const double* now, double* next) {
+__attribute__((noinline)) void advance_diagonals(const Transitions& mdp,
+                                                 const std::vector<StateVector>& chain,
+                                                 const double* now, double* next) {
     if constexpr (DIAGONALS > 1)
         if (mdp.offsets.size() < DIAGONALS)
             return advance_diagonals<DIAGONALS - 1>(mdp, chain, now, next);

@@ -56,7 +56,7 @@ def _normalised(answer: Table | None, ctx: Context) -> Table:
             f"weights must be finite and not negative, but {ctx.mdp._place(bad)} has "
             f"{weights.flat[bad]}"
         )
-    weights = weights / largest if largest > 0 else allowed * 1.0
+    weights = weights / largest if largest > 0 else allowed.astype(np.float64)
     if ctx.settings.weight_states_only:
         weights = allowed * weights.sum(axis=1, keepdims=True) / allowed.sum(axis=1, keepdims=True)
     weights /= weights.sum()
