@@ -3,7 +3,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-PACKAGE := $(INSTALL) --no-build-isolation --editable
+PACKAGE := PYTHONWARNINGS=ignore $(INSTALL) --no-build-isolation --editable
 KERNELS := $(wildcard fqi/_core/*.pyx fqi/_core/*.pxd fqi/_core/*.hpp)
 
 .PHONY: run build test test-slow lint bench
@@ -44,5 +44,6 @@ bench: build .venv/extra-benchmarks
 	@touch $@
 
 .venv/extra-%: pyproject.toml constraints.txt | build
-	$(PACKAGE) ".[$*]"
+	$(INSTALL) $$($(BIN)/python -c "import tomllib; \
+	print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['optional-dependencies']['$*'])")
 	@touch $@

@@ -27,7 +27,8 @@ class Run:
 def load_results(folder: str | os.PathLike[str]) -> "pd.DataFrame":
     """A row per logged iteration of each run in `folder`: `run`, `status`, settings, log columns.
 
-    A run that logged nothing gets one row of gaps, so that it is still counted.
+    A run that logged nothing gets one row of gaps, so that it is still counted. A log column
+    that has a setting's name gets `_logged` after it.
     """
     import pandas as pd
 
@@ -35,7 +36,8 @@ def load_results(folder: str | os.PathLike[str]) -> "pd.DataFrame":
     for run in read_runs(Path(folder)):
         rows = run.progress if len(run.progress) else pd.DataFrame(index=[0])
         constants = {"run": run.name, "status": run.result["status"], **run.params}
-        frames.append(pd.DataFrame(constants, index=rows.index).join(rows, rsuffix="_logged"))
+        rows = rows.rename(columns={name: f"{name}_logged" for name in constants})
+        frames.append(pd.concat([pd.DataFrame(constants, index=rows.index), rows], axis=1))
     return pd.concat(frames, ignore_index=True)
 
 
@@ -62,4 +64,4 @@ def _read_progress(path: Path) -> "pd.DataFrame":
     whole_rows = content[: content.rfind(b"\n") + 1]  # a run may be killed in mid-row
     if not whole_rows:
         return pd.DataFrame()
-    return pd.read_csv(io.BytesIO(whole_rows), float_precision="round_trip")
+    return pd.read_csv(io.BytesIO(whole_rows))

@@ -4,7 +4,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from fqi import dp
 from fqi.fitted.best_fit import project_q_star
@@ -20,7 +20,7 @@ def random_stream(seed: int, purpose: str) -> np.random.Generator:
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(key,)))
 
 
-def read_only(table: Table) -> Table:
+def read_only(table: NDArray[Any]) -> Table:
     """The same array, locked, so that no part can change what another sees."""
     table.flags.writeable = False
     return table

@@ -6,7 +6,7 @@ import inspect
 import numpy as np
 
 from fqi.checks import COUNT, real_array
-from fqi.fitted.context import Context
+from fqi.fitted.context import Context, read_only
 from fqi.mdp import Table
 from fqi.registry import Part
 
@@ -59,6 +59,4 @@ def _normalised(answer: Table | None, ctx: Context) -> Table:
     weights = weights / largest if largest > 0 else allowed.astype(np.float64)
     if ctx.settings.weight_states_only:
         weights = allowed * weights.sum(axis=1, keepdims=True) / allowed.sum(axis=1, keepdims=True)
-    weights /= weights.sum()
-    weights.flags.writeable = False
-    return weights
+    return read_only(weights / weights.sum())

@@ -1,0 +1,127 @@
+"""The fused projector against autograd and torch's optimisers, on every instruction set."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+
+import fqi
+from fqi.fitted.architecture import parse_architecture
+from fqi.fitted.projectors.fused import FusedProjector
+from fqi.fitted.projectors.reference import TorchProjector
+from fqi.fitted.stopping import Monitor
+
+pytestmark = pytest.mark.usefixtures("simd_path")
+
+ARCHS = ["tabular", "linear", "1", "7", "5x19", "64x64", "33x3x81"]
+
+
+def task(num_states=101, num_actions=3, num_features=5):
+    """An MDP, a target and weights; some states have no weight."""
+    rng = np.random.default_rng(0)
+    s, a = np.indices((num_states, num_actions)).reshape(2, -1)
+    features = rng.normal(size=(num_states, num_features)) if num_features else None
+    target, weights = rng.random((2, num_states, num_actions))
+    weights[2::3] = 0
+    mdp = fqi.MDP(s, a, s, np.ones(s.size), target, features=features)
+    return mdp, target, weights / weights.sum()
+
+
+def projector(kind, mdp, arch, **options):
+    options = {"optimizer": "adam", "lr": 5e-3} | options
+    device = {"device": "cpu"} if kind is TorchProjector else {}
+    return kind(mdp, parse_architecture(arch), np.random.default_rng(1), **options, **device)
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+@given(
+    num_states=st.integers(1, 200),
+    num_actions=st.integers(1, 18),
+    num_features=st.sampled_from([0, 1, 6, 17]),
+)
+def test_gradient_equals_autograd(arch, num_states, num_actions, num_features):
+    mdp, target, weights = task(num_states, num_actions, num_features)
+    fused = projector(FusedProjector, mdp, arch, optimizer="sgd", lr=1024)
+    before = {k: torch.tensor(v).double().requires_grad_() for k, v in fused.parameters().items()}
+    one_hot = arch == "tabular" or not num_features
+    x = torch.eye(num_states).double() if one_hot else torch.tensor(mdp.features).double()
+    for layer in range(0, max(len(before), 2), 2):
+        hidden = x.relu() if layer else x
+        x = hidden @ before[f"{layer}.weight"].T + before.get(f"{layer}.bias", 0)
+    loss = (torch.tensor(weights) * (x - torch.tensor(target)) ** 2).sum()
+    loss.backward()
+
+    assert_allclose(fused.q(), x.detach(), atol=1e-5)
+    assert_allclose(fused.hidden() @ np.eye(hidden.shape[1]), hidden.detach(), atol=1e-5)
+    fused.fit(target, weights, 1, monitor := Monitor())
+    assert monitor.loss == pytest.approx(loss.item(), rel=1e-5)
+    for name, after in fused.parameters().items():
+        gradient = (before[name].detach().numpy() - after) / 1024
+        assert_allclose(gradient, before[name].grad, rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize("optimizer", ["adam", "sgd"])
+@pytest.mark.parametrize("num_features", [0, 5])
+def test_steps_equal_torch(arch, optimizer, num_features):
+    mdp, target, weights = task(num_features=num_features)
+    fused, reference = (
+        projector(kind, mdp, arch, optimizer=optimizer) for kind in (FusedProjector, TorchProjector)
+    )
+    for name, array in reference.parameters().items():
+        assert_array_equal(fused.parameters()[name], array)
+    for each in (fused, reference):
+        each.fit(target, weights, 15, Monitor())
+    assert_allclose(fused.q(), reference.q(), atol=1e-4)
+    assert abs(fused.hidden() - reference.hidden()).max() < 1e-3
+
+
+@pytest.mark.parametrize("kind", [FusedProjector, TorchProjector])
+@pytest.mark.parametrize("rtol", [-np.inf, 1e-2])
+def test_chunks_change_nothing(kind, rtol):
+    mdp, target, weights = task()
+    whole, chunked = projector(kind, mdp, "9x9"), projector(kind, mdp, "9x9")
+    monitors = [Monitor(rtol=rtol, min_steps=4) for _ in range(2)]
+    whole.fit(target, weights, 60, monitors[0])
+    while monitors[1].steps < 60 and not monitors[1].stopped:
+        chunked.fit(target, weights, 3, monitors[1])
+        chunked.q()
+    assert monitors[0] == monitors[1]
+    assert monitors[0].stopped == (rtol > 0)
+    assert_array_equal(whole.q(), chunked.q())
+
+
+@pytest.mark.parametrize("kind", [FusedProjector, TorchProjector])
+@pytest.mark.parametrize(
+    ("rule", "steps"),
+    [
+        ({}, 30),
+        ({"atol": 0.25**5.5}, 7),  # the loss before step t + 1 is 4^-t
+        ({"atol": 9, "min_steps": 5}, 5),
+        ({"rtol": 0.76}, 2),
+        ({"rtol": 0.74, "atol": 0.25**9.5}, 11),
+    ],
+)
+def test_the_stopping_rule_on_a_known_sequence(kind, rule, steps):
+    halving = projector(kind, task(1, 1)[0], "tabular", optimizer="sgd", lr=0.25)
+    halving.fit(halving.q() + 1, np.ones((1, 1)), 30, monitor := Monitor(**rule))
+    assert monitor.steps == steps
+
+
+@pytest.mark.parametrize("ent_wt", [0, 0.1])
+def test_backends_agree_after_a_short_adversarial_projection(ent_wt):
+    shared = {"wscheme": "robust_adversarial", "iterations": 1, "max_project_steps": 15}
+    fused, reference = (
+        fqi.run(fqi.Settings(backend=backend, ent_wt=ent_wt, **shared))
+        for backend in ("fused", "torch")
+    )
+    assert_allclose(fused.q, reference.q, atol=1e-3)
+
+
+def test_the_floating_point_mode_is_restored():
+    mdp, target, weights = task()
+    projector(FusedProjector, mdp, "7").fit(target, weights, 2, Monitor())
+    fqi.solve_adversary(mdp, target)
+    assert (np.array([1e-300]) / 1e10).view(np.uint64) != 0

@@ -1,0 +1,49 @@
+"""Textbook MDPs, and the paths that tests share."""
+
+from pathlib import Path
+
+import numpy as np
+
+import fqi
+
+ROOT = Path(__file__).parents[1]
+SAMPLES = ROOT / "tests" / "samples"
+
+FOREST_P = np.array([[[0.1, 0.9, 0], [0.1, 0, 0.9], [0.1, 0, 0.9]], [[1, 0, 0]] * 3])  # (A, S, S)
+FOREST_R = np.array([[0.0, 0], [0, 1], [4, 2]])
+MOVES = [(-1, 0), (0, 1), (1, 0), (0, -1)]
+
+
+def forest(discount=0.9):
+    return fqi.MDP.from_arrays(FOREST_P, FOREST_R, layout="action_first", discount=discount)
+
+
+def from_rows(rows, reward, **options):
+    return fqi.MDP(*zip(*rows, strict=True), reward, **options)
+
+
+def one_state(rewards, **options):
+    return from_rows([(0, a, 0, 1) for a in range(len(rewards))], [rewards], **options)
+
+
+def sutton_barto():
+    rows, reward = [], np.zeros((25, 4))
+    for s, a in np.ndindex(25, 4):
+        y, x = s // 5 + MOVES[a][0], s % 5 + MOVES[a][1]
+        moved = (5 * y + x, 0) if 0 <= y < 5 and 0 <= x < 5 else (s, -1)
+        s_next, reward[s, a] = {1: (21, 10), 3: (13, 5)}.get(s, moved)
+        rows.append((s, a, s_next, 1))
+    return from_rows(rows, reward, discount=0.9)
+
+
+def russell_norvig():
+    cells = [cell for cell in np.ndindex(3, 4) if cell != (1, 1)]
+    exits = {(0, 3): 1, (1, 3): -1}
+    rows = []
+    for s, (y, x) in enumerate(cells):
+        for a in range(4):
+            for turn, prob in ((0, 0.8), (1, 0.1), (3, 0.1)):
+                dy, dx = MOVES[(a + turn) % 4]
+                s_next = cells.index((y + dy, x + dx)) if (y + dy, x + dx) in cells else s
+                rows.append((s, a, -1 if (y, x) in exits else s_next, prob))
+    return from_rows(rows, [[exits.get(cell, -0.04)] * 4 for cell in cells], discount=1)

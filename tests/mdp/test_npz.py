@@ -1,0 +1,104 @@
+import zipfile
+
+import numpy as np
+import pytest
+from hypothesis import given
+from numpy.testing import assert_allclose, assert_array_equal
+
+import fqi
+
+from dense import problems
+from examples import SAMPLES, forest, one_state
+
+
+@given(problem=problems())
+def test_saving_and_loading_changes_nothing(problem, tmp_path):
+    num_states, num_actions = problem.R.shape
+    mdp = problem.mdp(
+        features=np.random.default_rng(0).random((num_states, 2)),
+        state_names=[f"=ä{s}" for s in range(num_states)],
+        action_names=list("abcdef"[:num_actions]),
+        grid_shape=(1, num_states),
+    )
+    mdp.save(tmp_path / "saved.npz")
+    loaded = fqi.load_mdp(tmp_path / "saved.npz")
+    for name in fqi.MDP.__annotations__:
+        if not name.startswith("_"):
+            assert_array_equal(getattr(loaded, name), getattr(mdp, name), strict=True)
+    assert_array_equal(fqi.solve(loaded, 0.1).q, fqi.solve(mdp, 0.1).q)
+
+
+def test_defaults_are_not_saved_as_the_mdps_own(tmp_path):
+    one_state([1]).save(tmp_path / "plain.npz")
+    with np.load(tmp_path / "plain.npz") as arrays:
+        assert not {"discount", "horizon", "features"} & set(arrays)
+
+
+def test_format_1_opens():
+    mdp = fqi.load_mdp(SAMPLES / "mdp_v1.npz")
+    assert (mdp.state_names, mdp.action_names) == (("here", "there"), ("wait", "go"))
+    assert (mdp.discount, mdp.horizon, mdp.grid_shape) == (0.5, 7, (1, 2))
+    assert_array_equal(mdp.features, [[1], [2]])
+    assert_array_equal(mdp.initial, [1, 0])
+    assert_allclose(fqi.solve(mdp).q, [[1, 2], [4, -np.inf]], atol=1e-8)
+
+
+@pytest.fixture
+def arrays(tmp_path):
+    forest().save(tmp_path / "forest.npz")
+    with np.load(tmp_path / "forest.npz") as file:
+        return dict(file)
+
+
+def test_a_file_as_other_tools_write_it(arrays, tmp_path):
+    """Floats for indices, big-endian numbers, scalars as 1 x 1 arrays and a capital suffix."""
+    rewritten = {k: np.asarray(v, ">f8") if v.ndim else [[float(v)]] for k, v in arrays.items()}
+    with (tmp_path / "My Forest (1).NPZ").open("wb") as file:
+        np.savez(file, **rewritten)
+    mdp = fqi.load_mdp(str(tmp_path / "My Forest (1).NPZ"))
+    assert_array_equal(fqi.solve(mdp).q, fqi.solve(forest()).q)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"format_version": 2}, "format version 2; upgrade"),
+        ({"prob": None}, "lacks the arrays prob"),
+        ({"state": np.array([{}], dtype=object)}, "cannot read the array state"),
+        ({"discount": [0.5, 0.9]}, "discount must be a number"),
+        ({"prob": np.ones(9)}, "state 0, action 0: the probabilities sum to 2"),
+    ],
+)
+def test_a_broken_file_is_named(arrays, tmp_path, change, message):
+    np.savez(tmp_path / "bad.npz", **{k: v for k, v in (arrays | change).items() if v is not None})
+    with pytest.raises(ValueError, match=f"bad.npz: .*{message}"):
+        fqi.load_mdp(tmp_path / "bad.npz")
+
+
+def test_a_misspelt_array_is_pointed_out(arrays, tmp_path):
+    np.savez(tmp_path / "typo.npz", feature=np.ones((3, 1)), **arrays)
+    with pytest.warns(UserWarning, match="'feature'; did you mean 'features'"):
+        fqi.load_mdp(tmp_path / "typo.npz")
+
+
+def test_damage_anywhere_gives_a_clear_error_or_the_same_mdp(tmp_path, recwarn):
+    path = tmp_path / "damaged.npz"
+    forest().save(path)
+    whole, expected, errors = path.read_bytes(), fqi.solve(forest()).q, []
+    for i in range(0, len(whole), 3):
+        for content in (whole[:i], whole[:i] + bytes([whole[i] ^ 0xFF]) + whole[i + 1 :]):
+            path.write_bytes(content)
+            try:
+                assert_array_equal(fqi.solve(fqi.load_mdp(path, discount=0.9)).q, expected)
+            except ValueError as error:
+                errors.append(str(error))
+    assert errors
+    assert all(error.startswith(str(path)) for error in errors)
+
+
+def test_a_file_that_unpacks_past_the_limit_is_refused_unread(tmp_path):
+    with zipfile.ZipFile(tmp_path / "bomb.npz", "w") as archive:
+        archive.writestr("reward.npy", b"")
+        archive.infolist()[0].file_size = 2**40
+    with pytest.raises(ValueError, match="the limit is"):
+        fqi.load_mdp(tmp_path / "bomb.npz")

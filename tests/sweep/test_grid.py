@@ -1,0 +1,44 @@
+import shutil
+from pathlib import Path
+
+import pytest
+
+from fqi.sweep import plan_jobs
+
+from examples import forest, one_state
+
+pytestmark = pytest.mark.usefixtures("in_tmp_path")
+
+
+def names(**values):
+    return [job.folder.name for job in plan_jobs({"env": ["cliffwalk"]} | values, Path("out"))]
+
+
+def test_folder_names_never_change():
+    assert names(wscheme=["robust_adversarial"], seed=[0, 1]) == [
+        "cliffwalk-robust_adversarial-64x64-seed0-05971692f7",
+        "cliffwalk-robust_adversarial-64x64-seed1-6bba4040d8",
+    ]
+
+
+def test_spellings_of_one_run_share_a_folder():
+    spelled = names(wscheme=["pi*", "pi_star()"], arch=["64X64", "64x64"], ent_wt=[0, 0.0, -0.0])
+    assert spelled == names(wscheme=["pi*"], ent_wt=[0.0], lr=[5e-3], iterations=[300.0])
+
+
+def test_a_file_counts_by_its_content_not_its_place():
+    forest().save("a.npz")
+    Path("my.py").write_text("def f(ctx): return ctx.q ** 2")
+    before = names(env=["a.npz"], wscheme=["my.py:f"])
+    Path("moved").mkdir()
+    for name in ("a.npz", "my.py"):
+        shutil.copy(name, "moved")
+    assert names(env=["./moved/a.npz"], wscheme=["moved/my.py:f"]) == before
+    one_state([0, 1]).save("a.npz")
+    Path("my.py").write_text("def f(ctx): return ctx.q ** 4")
+    assert len(names(env=["a.npz", "moved/a.npz"], wscheme=["my.py:f", "moved/my.py:f"])) == 4
+
+
+def test_an_absurd_product_is_refused_at_once():
+    with pytest.raises(ValueError, match="1,000,000,000 runs"):
+        names(seed=range(1000), iterations=range(1000), n_steps=range(1000))
