@@ -10,7 +10,7 @@ CORE = Path("fqi/_core")
 SOURCES = runpy.run_path(str(CORE / "sources.py"))
 
 # No -march: each kernel is compiled for several instruction sets and chosen at run time.
-FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-fno-math-errno"]
+FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-fno-math-errno", "-pthread"]
 
 extensions = [
     Extension(
@@ -21,6 +21,7 @@ extensions = [
         depends=[str(source) for source in SOURCES["kernel_sources"](CORE)],
         define_macros=[("FQI_SOURCE_DIGEST", f'"{SOURCES["kernel_digest"](CORE)}"')],
         extra_compile_args=FLAGS,
+        extra_link_args=["-pthread"],
     )
     for path in sorted(CORE.glob("*.pyx"))
 ]

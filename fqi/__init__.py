@@ -4,7 +4,16 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from fqi.analysis import load_results
-from fqi.dp import backup, expected_return, soft_policy, solve, solve_adversary, visitation
+from fqi.dp import (
+    backup,
+    evaluate_policy,
+    expected_return,
+    soft_policy,
+    solve,
+    solve_adversary,
+    solve_horizon,
+    visitation,
+)
 from fqi.envs import load_mdp
 from fqi.fitted import Context, Settings, run
 from fqi.logger import Logger
@@ -19,6 +28,7 @@ __all__ = [
     "Logger",
     "Settings",
     "backup",
+    "evaluate_policy",
     "expected_return",
     "load_mdp",
     "load_results",
@@ -27,6 +37,7 @@ __all__ = [
     "soft_policy",
     "solve",
     "solve_adversary",
+    "solve_horizon",
     "visitation",
 ]
 

@@ -86,11 +86,11 @@ class Oracle:
 
 
 def _solved(mdp: MDP, ent_wt: float) -> dp.Solution:
-    solution = dp.solve(mdp, ent_wt, tol=_TOLERANCE)
+    solution = dp.solve(mdp, ent_wt, tol=_TOLERANCE, threads=1, progress=False)
     size = np.abs(solution.q[mdp.allowed]).max()
     if not solution.converged and solution.error_bound > _USABLE_ERROR * size:
         raise ValueError(
-            f"Q* did not converge in {solution.iterations:,} backups at discount {mdp.discount} "
+            f"Q* did not converge in {solution.iterations:,} sweeps at discount {mdp.discount} "
             f"and ent_wt {ent_wt}, so no error could be measured; lower the discount"
         )
     return solution

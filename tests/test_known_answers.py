@@ -1,4 +1,5 @@
 import math
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -82,7 +83,8 @@ def test_a_tolerance_below_rounding_is_not_claimed():
     solution = fqi.solve(one_state([1e9 / 3], discount=0.99), tol=1e-10)
     assert not solution.converged
     assert solution.iterations < 10_000
-    assert abs(solution.v[0] - 1e11 / 3) <= solution.error_bound < 1e-2
+    exact = Fraction(1e9 / 3) / (1 - Fraction(0.99))
+    assert abs(Fraction(solution.v[0]) - exact) <= solution.error_bound < 1e-5
 
 
 def test_overflow_is_an_error():

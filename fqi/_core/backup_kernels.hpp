@@ -14,17 +14,18 @@ FQI_INLINE Doubles best_action_value(const double* q, Index num_actions) {
     return best;
 }
 
-inline void hard_values(const Transitions& mdp, const double* q, double* v) {
-    for (Index s = 0; s < mdp.padded_states; s += DOUBLE_LANES)
+inline void hard_values(const Transitions& mdp, Range states, const double* q, double* v) {
+    for (Index s = states.first; s < states.end; s += DOUBLE_LANES)
         store(v + s, best_action_value(q + mdp.tile_index(s, 0), mdp.num_actions));
 }
 
 // Turns max_a Q into the soft value. `sums` is scratch space, one number per state.
-inline void soften(const Transitions& mdp, const double* q, double ent_wt, double* v, double* sums) {
-    const Index num_actions = mdp.num_actions, end = mdp.padded_states;
+inline void soften(const Transitions& mdp, Range states, const double* q, double ent_wt, double* v,
+                   double* sums) {
+    const Index num_actions = mdp.num_actions;
     // Separate passes keep the dependency chains short enough for the CPU to overlap them.
     const double coldness = 1 / ent_wt;
-    for (Index s = 0; s < end; s += DOUBLE_LANES) {
+    for (Index s = states.first; s < states.end; s += DOUBLE_LANES) {
         const double* tile = q + mdp.tile_index(s, 0);
         const Doubles best = load(v + s);
         Doubles sum = {};
@@ -32,12 +33,13 @@ inline void soften(const Transitions& mdp, const double* q, double ent_wt, doubl
             sum += exp_nonpositive((load(tile + a * BLOCK) - best) * coldness);
         store(sums + s, sum);
     }
-    for (Index s = 0; s < end; s += DOUBLE_LANES)
+    for (Index s = states.first; s < states.end; s += DOUBLE_LANES)
         store(v + s, load(v + s) + ent_wt * log_at_least_one(load(sums + s)));
 }
 
 // One pass of Q ← r + γPV, which also leaves max_a Q in `best`.
 struct Sweep {
+    Range states;
     const double* reward;
     double discount;
     const double* v;
@@ -50,13 +52,13 @@ __attribute__((noinline)) double sweep_diagonals(const Transitions& mdp, const S
     if constexpr (DIAGONALS > 1)
         if (mdp.offsets.size() < DIAGONALS) return sweep_diagonals<DIAGONALS - 1>(mdp, sweep);
     constexpr int VECTORS = BLOCK / DOUBLE_LANES;
-    const Index num_actions = mdp.num_actions, end = mdp.padded_states;
+    const Index num_actions = mdp.num_actions, first = sweep.states.first, end = sweep.states.end;
     const Piece* pieces = mdp.pieces.data();
     const double* shifted[DIAGONALS];
     for (int k = 0; k < DIAGONALS; ++k) shifted[k] = sweep.v + mdp.offsets[k];
     Doubles change[VECTORS] = {};
-    const std::uint32_t* piece = mdp.diagonals.data();
-    for (Index s = 0, pair = 0; s < end; s += BLOCK) {
+    const std::uint32_t* piece = mdp.diagonals_of(first);
+    for (Index s = first, pair = first * num_actions; s < end; s += BLOCK) {
         Doubles v_next[DIAGONALS][VECTORS], best[VECTORS];
         for (int j = 0; j < VECTORS; ++j) {
             for (int k = 0; k < DIAGONALS; ++k)
@@ -68,7 +70,8 @@ __attribute__((noinline)) double sweep_diagonals(const Transitions& mdp, const S
                 Doubles expected = load(pieces[piece[0]].prob + lane) * v_next[0][j];
                 for (int k = 1; k < DIAGONALS; ++k)
                     expected += load(pieces[piece[k]].prob + lane) * v_next[k][j];
-                const Doubles updated = load(sweep.reward + pair + lane) + sweep.discount * expected;
+                const Doubles updated =
+                    load(sweep.reward + pair + lane) + sweep.discount * expected;
                 change[j] = larger(magnitude(updated - load(sweep.q + pair + lane)), change[j]);
                 best[j] = larger(updated, best[j]);
                 store(sweep.q + pair + lane, updated);
@@ -79,21 +82,33 @@ __attribute__((noinline)) double sweep_diagonals(const Transitions& mdp, const S
     return largest_lane(change[0]);
 }
 
+// Σ weight[i] x[index[i]] for i from `first` up to `end`.
+FQI_INLINE double dot(const double* weight, const std::int32_t* index, const double* x, Index first,
+                      Index end) {
+    double sum = 0;
+    for (Index i = first; i < end; ++i) sum += weight[i] * x[index[i]];
+    return sum;
+}
+
 inline double sweep_rows(const Transitions& mdp, const Sweep sweep) {
-    const Index* row_end = mdp.row_start + 1;
+    const Range states = mdp.unpadded(sweep.states);
+    const Index* row_end = mdp.row_start + states.first * mdp.num_actions;
     double change = 0;
-    for (Index s = 0, i = 0; s < mdp.num_states; ++s)
+    for (Index s = states.first, i = *row_end++; s < states.end; ++s)
         for (Index a = 0, pair = mdp.tile_index(s, 0); a < mdp.num_actions; ++a, pair += BLOCK) {
-            double expected = 0;
-            for (const Index end = *row_end++; i < end; ++i)
-                expected += mdp.prob[i] * sweep.v[mdp.successor[i]];
+            const double expected = dot(mdp.prob, mdp.successor, sweep.v, i, *row_end);
+            i = *row_end++;
             const double updated = sweep.reward[pair] + sweep.discount * expected;
             const double moved = __builtin_fabs(updated - sweep.q[pair]);
             change = moved > change ? moved : change;
             sweep.q[pair] = updated;
         }
-    hard_values(mdp, sweep.q, sweep.best);
+    hard_values(mdp, sweep.states, sweep.q, sweep.best);
     return change;
+}
+
+inline double back_up(const Transitions& mdp, const Sweep sweep) {
+    return mdp.diagonal() ? sweep_diagonals(mdp, sweep) : sweep_rows(mdp, sweep);
 }
 
 inline Progress iterate(const Transitions& mdp, const Iteration& how, const double* reward,
@@ -101,12 +116,11 @@ inline Progress iterate(const Transitions& mdp, const Iteration& how, const doub
     const StateVector first(mdp), second(mdp);
     const Buffer<double> sums(mdp.padded_states);
     double *v = first.get(), *best = second.get();
-    hard_values(mdp, q, v);
+    hard_values(mdp, mdp.all(), q, v);
     Progress progress = {0, INFINITY};
     while (progress.backups < how.max_backups && !(progress.change < how.stop_below)) {
-        if (!is_hard(how.ent_wt)) soften(mdp, q, how.ent_wt, v, sums.get());
-        const Sweep sweep = {reward, how.discount, v, q, best};
-        progress.change = mdp.diagonal() ? sweep_diagonals(mdp, sweep) : sweep_rows(mdp, sweep);
+        if (!is_hard(how.ent_wt)) soften(mdp, mdp.all(), q, how.ent_wt, v, sums.get());
+        progress.change = back_up(mdp, {mdp.all(), reward, how.discount, v, q, best});
         ++progress.backups;
         std::swap(v, best);
         interrupts.after(mdp.work());
@@ -115,11 +129,11 @@ inline Progress iterate(const Transitions& mdp, const Iteration& how, const doub
 }
 
 // Overwrites Q with softmax(Q / α). At α = 0 the actions that tie for the max share equally.
-inline void to_policy(const Transitions& mdp, double ent_wt, double* q) {
+inline void to_policy(const Transitions& mdp, Range states, double ent_wt, double* q) {
     constexpr double TIE = 1e-12;
     const bool hard = is_hard(ent_wt);
     const double coldness = hard ? 0 : 1 / ent_wt;
-    for (Index s = 0; s < mdp.padded_states; s += DOUBLE_LANES) {
+    for (Index s = states.first; s < states.end; s += DOUBLE_LANES) {
         double* tile = q + mdp.tile_index(s, 0);
         const Doubles best = best_action_value(tile, mdp.num_actions);
         Doubles sum = {};

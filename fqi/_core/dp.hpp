@@ -1,6 +1,7 @@
 // Dynamic programming on row-major (S, A) tables: the entry points that dp.pyx calls.
 #pragma once
 
+#include "chain.hpp"
 #include "transitions.hpp"
 
 namespace fqi {
@@ -37,10 +38,11 @@ inline Progress q_iteration(int path, const Transitions& mdp, const Iteration& h
     const FlushDenormals flush;
     Interrupts interrupts(raised);
     const Buffer<double> r = mdp.to_tiles(reward, -INFINITY), tiles = mdp.to_tiles(q, -INFINITY);
-    const Progress progress = FQI_DISPATCH(path, iterate(mdp, how, r.get(), tiles.get(), interrupts));
+    const Progress progress =
+        FQI_DISPATCH(path, iterate(mdp, how, r.get(), tiles.get(), interrupts));
     mdp.from_tiles(tiles.get(), q);
     if (episode) {
-        FQI_DISPATCH(path, to_policy(mdp, how.ent_wt, tiles.get()));
+        FQI_DISPATCH(path, to_policy(mdp, mdp.all(), how.ent_wt, tiles.get()));
         FQI_DISPATCH(path, to_visitation(mdp, *episode, tiles.get(), interrupts));
         mdp.from_tiles(tiles.get(), visitation);
     }
@@ -51,7 +53,7 @@ inline void soft_policy(int path, const Transitions& mdp, const double* q, doubl
                         double* policy) {
     const FlushDenormals flush;
     const Buffer<double> tiles = mdp.to_tiles(q, -INFINITY);
-    FQI_DISPATCH(path, to_policy(mdp, ent_wt, tiles.get()));
+    FQI_DISPATCH(path, to_policy(mdp, mdp.all(), ent_wt, tiles.get()));
     mdp.from_tiles(tiles.get(), policy);
 }
 

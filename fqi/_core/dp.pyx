@@ -13,6 +13,8 @@ cdef extern from "dp.hpp" namespace "fqi" nogil:
             int64_t, int64_t, const int64_t*, const int32_t*, const double*, const uint8_t*
         ) except +
         bint diagonal()
+        int64_t longest_row
+        double heaviest_row
 
     cdef struct Iteration:
         double discount
@@ -37,6 +39,43 @@ cdef extern from "dp.hpp" namespace "fqi" nogil:
     void policy_visitation(
         int, const Transitions&, const Episode&, const double*, double*, SignalCheck
     ) except +
+
+
+cdef extern from "solver.hpp" namespace "fqi" nogil:
+    cdef struct Problem:
+        const double* reward
+        const double* policy
+        double discount
+        double ent_wt
+
+    cdef struct Residual:
+        double low
+        double high
+        double size
+
+    cdef struct Evaluation:
+        double floor
+        int64_t max_sweeps
+        double stop_below
+
+    cdef struct Evaluated:
+        int64_t sweeps
+        double change
+
+    cdef cppclass Solver:
+        Solver(int, const Transitions&, const Problem&, int) except +
+        double reward_size
+        Residual back_up() except +
+        void accept()
+        Evaluated evaluate(const Evaluation&, SignalCheck) except +
+        void recentre() except +
+        void finish(double*, double*, double*) except +
+
+    const double WIDE_ROUNDOFF
+
+
+# The unit roundoff of the arithmetic in `Values.recentre`.
+RECENTRING_ROUNDOFF = WIDE_ROUNDOFF
 
 
 cdef class Dynamics:
@@ -72,6 +111,14 @@ cdef class Dynamics:
     @property
     def layout(self):
         return "diagonal" if self.transitions.diagonal() else "csr"
+
+    @property
+    def longest_row(self):
+        return self.transitions.longest_row
+
+    @property
+    def heaviest_row(self):
+        return self.transitions.heaviest_row
 
     def iterate(
         self,
@@ -134,3 +181,69 @@ cdef class Dynamics:
                 active_path(), self.transitions[0], episode, &policy[0, 0], &visitation[0, 0],
                 signal_raised,
             )
+
+
+cdef class Values:
+    """A value function on its way to the solution. solver.hpp describes the steps."""
+
+    cdef Solver* solver
+    cdef object borrowed
+
+    def __cinit__(
+        self,
+        Dynamics dynamics not None,
+        const double[:, ::1] reward not None,
+        const double[:, ::1] policy,  # to be evaluated; None asks for the best
+        *,
+        double ent_wt,
+        int threads,
+    ):
+        cdef Problem problem = Problem(&reward[0, 0], NULL, dynamics.discount, ent_wt)
+        if policy is not None:
+            problem.policy = &policy[0, 0]
+        self.borrowed = dynamics
+        with nogil:
+            self.solver = new Solver(active_path(), dynamics.transitions[0], problem, threads)
+
+    def __dealloc__(self):
+        del self.solver
+
+    def close(self):
+        """End the threads and free the memory now, even if a traceback keeps this object."""
+        del self.solver
+        self.solver = NULL
+
+    @property
+    def reward_size(self):
+        return self.solver.reward_size
+
+    def back_up(self):
+        """Return the least and the greatest of TV - V, and the largest |V| or |TV|."""
+        cdef Residual residual
+        with nogil:
+            residual = self.solver.back_up()
+        return residual.low, residual.high, residual.size
+
+    def accept(self):
+        self.solver.accept()
+
+    def evaluate(self, *, double floor, int64_t max_sweeps, double stop_below):
+        """Return the number of sweeps, and the last one's change."""
+        cdef Evaluation how = Evaluation(floor, max_sweeps, stop_below)
+        cdef Evaluated done
+        with nogil:
+            done = self.solver.evaluate(how, signal_raised)
+        return done.sweeps, done.change
+
+    def recentre(self):
+        with nogil:
+            self.solver.recentre()
+
+    def finish(
+        self,
+        double[:, ::1] q not None,       # OUT
+        double[::1] v not None,          # OUT
+        double[:, ::1] policy not None,  # OUT
+    ):
+        with nogil:
+            self.solver.finish(&q[0, 0], &v[0], &policy[0, 0])

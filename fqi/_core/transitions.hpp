@@ -4,8 +4,8 @@
 // holds one action of neighbouring states, and a max over actions needs no shuffle.
 //
 // In a gridworld s' - s takes only a few values, so P consists of a few diagonals, and a backup
-// reads V in shifted runs, without gathers. The same pieces of a diagonal recur all over a grid, and
-// storing each once keeps them in cache. Any other MDP stays in CSR form.
+// reads V in shifted runs, without gathers. The same pieces of a diagonal recur all over a grid,
+// and storing each once keeps them in cache. Any other MDP stays in CSR form.
 #pragma once
 
 #include <string_view>
@@ -22,6 +22,11 @@ struct alignas(64) Piece {
     double prob[BLOCK];
 };
 
+// The states from `first` up to `end`. The kernels take ranges of whole blocks.
+struct Range {
+    Index first, end;
+};
+
 class Transitions {
 public:
     // Borrows the arrays: CSR with a row s * A + a per pair, and the (S, A) mask of allowed pairs.
@@ -32,6 +37,7 @@ public:
           prob(prob), allowed(allowed) {
         if (!find_offsets() || diagonals_size() > MAX_FILL * work()) offsets.clear();
         if (diagonal()) store_diagonals();
+        measure_rows();
     }
 
     const Index num_states, num_actions, padded_states;
@@ -44,11 +50,20 @@ public:
     std::vector<std::uint32_t> diagonals;  // (S / BLOCK, A, diagonals): indices of pieces
     std::vector<Piece> pieces;
     Index margin = 0;  // how far a diagonal reaches past either end of the states
+    Index longest_row = 0;
+    double heaviest_row = 0;  // the largest sum of a row, which validation lets be a little over 1
 
+    Range all() const { return {0, padded_states}; }
+    Range unpadded(Range states) const { return {states.first, std::min(states.end, num_states)}; }
     bool diagonal() const { return !offsets.empty(); }
     Index tiles_size() const { return padded_states * num_actions; }
     Index tile_index(Index s, Index a) const {
         return (s & -BLOCK) * num_actions + a * BLOCK + (s & (BLOCK - 1));
+    }
+
+    // The number of diagonals, if none has this offset.
+    Index diagonal_of(Index offset) const {
+        return std::find(offsets.begin(), offsets.end(), offset) - offsets.begin();
     }
 
     // The (A, diagonals) indices of the pieces in which state s is lane s % BLOCK.
@@ -61,15 +76,21 @@ public:
 
     Buffer<double> to_tiles(const double* table, double forbidden) const {
         Buffer<double> tiles(tiles_size());
-        for (Index s = 0, pair = 0; s < num_states; ++s)
-            for (Index a = 0; a < num_actions; ++a, ++pair)
-                tiles[tile_index(s, a)] = allowed[pair] ? table[pair] : forbidden;
+        to_tiles(all(), table, forbidden, tiles.get());
         return tiles;
     }
 
-    void from_tiles(const double* tiles, double* table) const {
-        for (Index s = 0; s < num_states; ++s)
-            for (Index a = 0; a < num_actions; ++a) *table++ = tiles[tile_index(s, a)];
+    void to_tiles(Range states, const double* table, double forbidden, double* tiles) const {
+        for (Index s = states.first, pair = s * num_actions; s < unpadded(states).end; ++s)
+            for (Index a = 0; a < num_actions; ++a, ++pair)
+                tiles[tile_index(s, a)] = allowed[pair] ? table[pair] : forbidden;
+    }
+
+    void from_tiles(const double* tiles, double* table) const { from_tiles(all(), tiles, table); }
+
+    void from_tiles(Range states, const double* tiles, double* table) const {
+        for (Index s = states.first, pair = s * num_actions; s < unpadded(states).end; ++s)
+            for (Index a = 0; a < num_actions; ++a) table[pair++] = tiles[tile_index(s, a)];
     }
 
 private:
@@ -77,8 +98,13 @@ private:
 
     Index diagonals_size() const { return tiles_size() * Index(offsets.size()); }
 
-    Index diagonal_of(Index offset) const {
-        return std::find(offsets.begin(), offsets.end(), offset) - offsets.begin();
+    void measure_rows() {
+        for (const Index* row = row_start; row < row_start + num_states * num_actions; ++row) {
+            double sum = 0;
+            for (Index i = row[0]; i < row[1]; ++i) sum += prob[i];
+            longest_row = std::max(longest_row, row[1] - row[0]);
+            heaviest_row = std::max(heaviest_row, sum);
+        }
     }
 
     bool find_offsets() {

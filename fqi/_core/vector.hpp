@@ -20,6 +20,8 @@ FQI_INLINE Doubles splat(double x) { return x - Doubles{}; }
 // The larger of each pair; `otherwise` where either is NaN.
 FQI_INLINE Doubles larger(Doubles x, Doubles otherwise) { return x > otherwise ? x : otherwise; }
 
+FQI_INLINE Doubles smaller(Doubles x, Doubles otherwise) { return x < otherwise ? x : otherwise; }
+
 FQI_INLINE Doubles magnitude(Doubles x) { return (Doubles)((Bits)x & (~0ULL >> 1)); }
 
 FQI_INLINE double largest_lane(Doubles x) {
@@ -38,7 +40,8 @@ FQI_INLINE Doubles exp_nonpositive(Doubles x) {
     const Doubles rounded = x * (1 / LN2) + ROUNDER, n = rounded - ROUNDER;
     const Doubles r = x - n * LN2_HIGH - n * LN2_LOW, r2 = r * r;
     // Two chains, in the even and the odd powers, halve the latency.
-    Doubles even = r2 * (1.0 / 479001600) + 1.0 / 3628800, odd = r2 * (1.0 / 39916800) + 1.0 / 362880;
+    Doubles even = r2 * (1.0 / 479001600) + 1.0 / 3628800;
+    Doubles odd = r2 * (1.0 / 39916800) + 1.0 / 362880;
     even = even * r2 + 1.0 / 40320, odd = odd * r2 + 1.0 / 5040;
     even = even * r2 + 1.0 / 720, odd = odd * r2 + 1.0 / 120;
     even = even * r2 + 1.0 / 24, odd = odd * r2 + 1.0 / 6;
@@ -51,7 +54,8 @@ FQI_INLINE Doubles exp_nonpositive(Doubles x) {
 // log(x) for finite x >= 1, to a few ulps.
 // x = 2^n m with m in [1/√2, √2), and log m = 2 atanh(z) with z = (m - 1) / (m + 1).
 FQI_INLINE Doubles log_at_least_one(Doubles x) {
-    constexpr std::uint64_t HALF_ROOT2_BITS = 0x3fe6a09e667f3bcd, TWO_TO_52_BITS = 0x4330000000000000;
+    constexpr std::uint64_t HALF_ROOT2_BITS = 0x3fe6a09e667f3bcd;
+    constexpr std::uint64_t TWO_TO_52_BITS = 0x4330000000000000;
     const Bits exponent = ((Bits)x - HALF_ROOT2_BITS) >> 52;
     const Doubles n = (Doubles)(exponent | TWO_TO_52_BITS) - 0x1p52;
     const Doubles m = (Doubles)((Bits)x - (exponent << 52));

@@ -16,7 +16,8 @@ inline std::vector<StateVector> chain_diagonals(const Transitions& mdp, const do
         for (Index k = 0; k < count; ++k) {
             Doubles sum = {};
             for (Index a = 0; a < mdp.num_actions; ++a)
-                sum += load(share + a * BLOCK) * load(mdp.pieces[piece[a * count + k]].prob + s % BLOCK);
+                sum += load(share + a * BLOCK) *
+                       load(mdp.pieces[piece[a * count + k]].prob + s % BLOCK);
             store(chain[k].get() + s + mdp.offsets[k], sum);
         }
     }
@@ -48,7 +49,8 @@ inline void advance_rows(const Transitions& mdp, const double* policy, const dou
         for (Index a = 0; a < mdp.num_actions; ++a) {
             const double mass = now[s] * policy[mdp.tile_index(s, a)];
             if (mass == 0) continue;
-            for (Index i = row[a]; i < row[a + 1]; ++i) next[mdp.successor[i]] += mass * mdp.prob[i];
+            for (Index i = row[a]; i < row[a + 1]; ++i)
+                next[mdp.successor[i]] += mass * mdp.prob[i];
         }
     }
 }

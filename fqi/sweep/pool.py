@@ -24,11 +24,6 @@ _THREAD_VARIABLES = (
 )
 
 
-def usable_cores() -> int:
-    """The cores that this process may run on."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def run_jobs(
     jobs: Sequence[Job], report: Callable[[Job, Row | Outcome], None], *, workers: int, rerun: bool
 ) -> None:

@@ -1,0 +1,37 @@
+"""Exact dynamic programming, in float64. With γ the discount, α `ent_wt` and H the horizon:
+
+    V(s)    = α log Σ_a exp(Q(s,a) / α), or max_a Q(s,a) at α = 0
+    TQ(s,a) = r(s,a) + γ Σ_s' P(s'|s,a) V(s')
+    π(a|s)  = softmax(Q(s,·) / α)
+    d(s,a)  = (1/H) Σ_{t<H} Pr(s_t = s, a_t = a)
+
+Only allowed actions count. What a given Q holds at a forbidden pair is ignored, and a returned
+Q holds -inf there.
+"""
+
+from fqi.dp.horizon import Schedule, solve_horizon
+from fqi.dp.operators import (
+    Adversary,
+    backup,
+    expected_return,
+    soft_policy,
+    solve_adversary,
+    uniform_policy,
+    visitation,
+)
+from fqi.dp.solving import Solution, evaluate_policy, solve
+
+__all__ = [
+    "Adversary",
+    "Schedule",
+    "Solution",
+    "backup",
+    "evaluate_policy",
+    "expected_return",
+    "soft_policy",
+    "solve",
+    "solve_adversary",
+    "solve_horizon",
+    "uniform_policy",
+    "visitation",
+]
