@@ -128,9 +128,10 @@ inline Progress iterate(const Transitions& mdp, const Iteration& how, const doub
     return progress;
 }
 
+constexpr double TIE = 1e-12;
+
 // Overwrites Q with softmax(Q / α). At α = 0 the actions that tie for the max share equally.
 inline void to_policy(const Transitions& mdp, Range states, double ent_wt, double* q) {
-    constexpr double TIE = 1e-12;
     const bool hard = is_hard(ent_wt);
     const double coldness = hard ? 0 : 1 / ent_wt;
     for (Index s = states.first; s < states.end; s += DOUBLE_LANES) {

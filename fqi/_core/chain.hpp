@@ -11,8 +11,15 @@ namespace fqi {
 struct Extent {
     double low = INFINITY, high = -INFINITY;
 
-    void include(Extent other) { low = std::min(low, other.low), high = std::max(high, other.high); }
+    void include(Extent more) { low = std::min(low, more.low), high = std::max(high, more.high); }
     double size() const { return std::max(high, -low); }
+};
+
+// An action that is nearly as good as the policy's, and is tried beside it.
+struct Rival {
+    std::int32_t state, length;
+    Index first;  // of its row in the MDP
+    double b;     // its Q - V
 };
 
 // It has the MDP's own form: diagonals, as (states / BLOCK, diagonals, BLOCK) weights, or CSR, in
@@ -22,13 +29,15 @@ struct Chain {
     std::vector<double> weight;
     std::vector<std::int32_t> successor;
     std::vector<Index> row_end;
+    std::vector<Rival> rivals;
     bool anchored = false;  // some state may end the episode, or is never left
 };
 
+constexpr double NEARLY_ALL = 1 - 1e-9;
+
 // Whether a state whose weights sum to `total`, with `stay` on itself, anchors its chain.
 inline bool anchors(double total, double stay, double discount) {
-    const double nearly_all = discount * (1 - 1e-9);
-    return total < nearly_all || stay > nearly_all;
+    return total < discount * NEARLY_ALL || stay > discount * NEARLY_ALL;
 }
 
 }  // namespace fqi

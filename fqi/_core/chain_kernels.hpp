@@ -70,6 +70,11 @@ inline void follow_diagonals(const Transitions& mdp, const double* policy, doubl
     }
 }
 
+FQI_INLINE void prefetch_row(const Transitions& mdp, Index first, Index end) {
+    __builtin_prefetch(mdp.prob + first), __builtin_prefetch(mdp.prob + end);
+    __builtin_prefetch(mdp.successor + first), __builtin_prefetch(mdp.successor + end);
+}
+
 inline void follow_rows(const Transitions& mdp, const double* policy, double discount,
                         Chain& chain) {
     const Range states = mdp.unpadded(chain.states);
@@ -78,7 +83,8 @@ inline void follow_rows(const Transitions& mdp, const double* policy, double dis
     struct Choice {
         Index s, a;
     };
-    const std::unique_ptr<Choice[]> chosen(new Choice[(states.end - states.first) * num_actions + 1]);
+    const Index pairs = (states.end - states.first) * num_actions;
+    const std::unique_ptr<Choice[]> chosen(new Choice[pairs]);
     Index count = 0, length = 0;
     for (Index s = states.first; s < states.end; ++s)
         for (Index a = 0; a < num_actions; ++a) {
@@ -88,8 +94,7 @@ inline void follow_rows(const Transitions& mdp, const double* policy, double dis
     for (Index c = 0; c < count; ++c) {
         const Index* row = mdp.row_start + chosen[c].s * num_actions + chosen[c].a;
         length += row[1] - row[0];
-        __builtin_prefetch(mdp.prob + row[0]);
-        __builtin_prefetch(mdp.successor + row[0]);
+        prefetch_row(mdp, row[0], row[1]);
     }
     chain.weight.resize(length), chain.successor.resize(length);
     chain.row_end.resize(states.end - states.first);

@@ -55,6 +55,7 @@ cdef extern from "solver.hpp" namespace "fqi" nogil:
 
     cdef struct Evaluation:
         double floor
+        double margin
         int64_t max_sweeps
         double stop_below
 
@@ -67,6 +68,7 @@ cdef extern from "solver.hpp" namespace "fqi" nogil:
         double reward_size
         Residual back_up() except +
         void accept()
+        int64_t count_rivals(double) except +
         Evaluated evaluate(const Evaluation&, SignalCheck) except +
         void recentre() except +
         void finish(double*, double*, double*) except +
@@ -227,9 +229,15 @@ cdef class Values:
     def accept(self):
         self.solver.accept()
 
-    def evaluate(self, *, double floor, int64_t max_sweeps, double stop_below):
+    def count_rivals(self, double margin):
+        cdef int64_t count
+        with nogil:
+            count = self.solver.count_rivals(margin)
+        return count
+
+    def evaluate(self, *, double floor, double margin, int64_t max_sweeps, double stop_below):
         """Return the number of sweeps, and the last one's change."""
-        cdef Evaluation how = Evaluation(floor, max_sweeps, stop_below)
+        cdef Evaluation how = Evaluation(floor, margin, max_sweeps, stop_below)
         cdef Evaluated done
         with nogil:
             done = self.solver.evaluate(how, signal_raised)

@@ -25,7 +25,8 @@ struct Residual {
 };
 
 struct Evaluation {
-    double floor;  // V is first moved by floor / (1 - γ)
+    double floor;   // V is first moved by floor / (1 - γ)
+    double margin;  // of the rivals; 0 for none
     Index max_sweeps;
     double stop_below;  // of a sweep's change
 };
@@ -62,7 +63,8 @@ public:
                 std::copy(&reward_[first], &reward_[0] + states.end * mdp_.num_actions, q + first);
                 FQI_DISPATCH(path_, hard_values(mdp_, states, q, values));
             } else {
-                FQI_DISPATCH(path_, back_up(mdp_, {states, reward_.get(), discount_, v, q, values}));
+                FQI_DISPATCH(path_,
+                             back_up(mdp_, {states, reward_.get(), discount_, v, q, values}));
             }
             adjust_values(states);
             part.extent = FQI_DISPATCH(path_, extent_of_difference(real, values, v));
@@ -76,6 +78,17 @@ public:
     // V ← TV: a step of value iteration.
     void accept() { std::swap(v_, backed_up_), at_zero_ = false; }
 
+    // How many actions fell short of their state's best by at most `margin`, in the last backup.
+    Index count_rivals(double margin) {
+        each([&](Part& part) {
+            part.count = FQI_DISPATCH(
+                path_, count_rivals(mdp_, part.states, q_.get(), backed_up_.get(), margin));
+        });
+        Index count = 0;
+        for (const Part& part : parts_) count += part.count;
+        return count;
+    }
+
     // Moves V towards the value of the last backup's policy, which is V + x for x = (TV - V) + Wx.
     //
     // If every state passes all its mass on, a constant in x only grows geometrically. So the span
@@ -83,17 +96,18 @@ public:
     // An episode's end, or a state that is never left, pins that constant down: it counts as a
     // change of 0, which leaves nothing to extrapolate, and the self-loops are solved instead.
     Evaluated evaluate(const Evaluation& how, SignalCheck raised) {
-        const bool anchored = follow_policy(how.floor);
+        const bool anchored = follow_policy(how);
         const Index period = mdp_.diagonal() ? 4 : 1;  // where measuring costs as much as sweeping
         Interrupts interrupts(raised);
         Evaluated done = {0, INFINITY};
         while (done.sweeps < how.max_sweeps && !(done.change <= how.stop_below)) {
             const bool measured = ++done.sweeps % period == 0 || done.sweeps == how.max_sweeps;
-            sweep(measured);
+            sweep(measured, std::min(how.margin, RIVAL_REACH * done.change));
             if (measured) done.change = anchored ? extent().size() : extent().high - extent().low;
             interrupts.after(mdp_.work() / mdp_.num_actions);
         }
-        const double shift = (how.floor + (anchored ? 0 : discount_ * extent().low)) / (1 - discount_);
+        const double lasting = anchored ? 0 : discount_ * extent().low;
+        const double shift = (how.floor + lasting) / (1 - discount_);
         each([&](Part& part) {
             double *v = v_.get(), *x = x_.get();
             for (Index s = part.states.first, end = mdp_.unpadded(part.states).end; s < end; ++s)
@@ -104,7 +118,7 @@ public:
     }
 
     // Iterative refinement: r becomes r + γPV - V, summed in long double, and V becomes 0. That
-    // problem has the solution Q* - V, whose values are too small for rounding to matter. Once only.
+    // problem has the solution Q* - V, which is too small for rounding to matter. Call once.
     void recentre() {
         each([&](Part& part) {
             const double* v = v_.get();
@@ -142,11 +156,15 @@ private:
     // In multiplications: a part's tables fit a core's cache, and a thread earns its waking.
     static constexpr Index PART_WORK = 1 << 15, THREAD_WORK = 1 << 19;
 
+    // A rival is dropped once it trails by more than this many times a sweep's change.
+    static constexpr double RIVAL_REACH = 2;
+
     struct Part {
         Range states;
         Chain chain;
         Extent extent;
         double size;
+        Index count;
     };
 
     const int path_;
@@ -216,9 +234,12 @@ private:
     }
 
     // Sets up x = b + Wx, with b in `backed_up_` and x = b. Returns whether W is anchored.
-    bool follow_policy(double floor) {
+    bool follow_policy(const Evaluation& how) {
         double *b = backed_up_.get(), *v = v_.get();
         each([&](Part& part) {
+            part.chain.rivals.clear();
+            if (how.margin > 0)
+                FQI_DISPATCH(path_, list_rivals(mdp_, q_.get(), b, how.margin, part.chain));
             FQI_DISPATCH(path_, follow(mdp_, policy_tiles(part.states), discount_, part.chain));
         });
         bool anchored = false;
@@ -226,18 +247,22 @@ private:
         each([&](Part& part) {
             const Range states = part.states;
             for (Index s = states.first, end = mdp_.unpadded(states).end; s < end; ++s)
-                b[s] = b[s] - v[s] - floor;
+                b[s] = b[s] - v[s] - how.floor;
+            // A rival that ends the episode would make the extrapolation overshoot.
+            if (!anchored && mdp_.lightest_row < NEARLY_ALL) part.chain.rivals.clear();
+            for (Rival& rival : part.chain.rivals) rival.b = rival.b - v[rival.state] - how.floor;
             if (anchored) FQI_DISPATCH(path_, remove_self_loops(mdp_, part.chain, b));
             std::copy(b + states.first, b + states.end, x_.get() + states.first);
         });
         return anchored;
     }
 
-    void sweep(bool measured) {
+    void sweep(bool measured, double margin) {
         each([&](Part& part) {
             const Range real = mdp_.unpadded(part.states);
             double *x = x_.get(), *next = next_.get();
             FQI_DISPATCH(path_, relax(mdp_, part.chain, backed_up_.get(), x, next));
+            FQI_DISPATCH(path_, try_rivals(mdp_, discount_, margin, part.chain, x, next));
             if (measured) part.extent = FQI_DISPATCH(path_, extent_of_difference(real, next, x));
         });
         std::swap(x_, next_);
