@@ -82,6 +82,11 @@ __attribute__((noinline)) double sweep_diagonals(const Transitions& mdp, const S
     return largest_lane(change[0]);
 }
 
+// Random reads of V keep the CPU from running ahead in the arrays that are read in order.
+FQI_INLINE void prefetch_ahead(const double* weight, const std::int32_t* index) {
+    __builtin_prefetch(weight + 256), __builtin_prefetch(index + 256);
+}
+
 // Σ weight[i] x[index[i]] for i from `first` up to `end`.
 FQI_INLINE double dot(const double* weight, const std::int32_t* index, const double* x, Index first,
                       Index end) {
@@ -96,6 +101,7 @@ inline double sweep_rows(const Transitions& mdp, const Sweep sweep) {
     double change = 0;
     for (Index s = states.first, i = *row_end++; s < states.end; ++s)
         for (Index a = 0, pair = mdp.tile_index(s, 0); a < mdp.num_actions; ++a, pair += BLOCK) {
+            prefetch_ahead(mdp.prob + i, mdp.successor + i);
             const double expected = dot(mdp.prob, mdp.successor, sweep.v, i, *row_end);
             i = *row_end++;
             const double updated = sweep.reward[pair] + sweep.discount * expected;

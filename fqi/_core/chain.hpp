@@ -1,7 +1,7 @@
 // A policy's discounted Markov chain, W(s,s') = γ Σ_a π(a|s) P(s'|s,a), for a range of states.
 #pragma once
 
-#include <utility>
+#include <numeric>
 
 #include "transitions.hpp"
 
@@ -22,15 +22,45 @@ struct Rival {
     double b;     // its Q - V
 };
 
-// It has the MDP's own form: diagonals, as (states / BLOCK, diagonals, BLOCK) weights, or CSR, in
-// which a row may list a successor more than once.
+struct Choice {
+    std::int32_t state, action;
+};
+
+struct Entry {
+    std::int32_t state, successor;
+    double weight;
+};
+
+// Each block of states has a *slice* of (columns, BLOCK) weights, so that a vector holds one entry
+// of neighbouring rows. If the MDP has diagonals, they are the columns. Otherwise each weight has a
+// successor, short rows are padded with zeros, and what a very long row has left over is listed.
 struct Chain {
     Range states;
     std::vector<double> weight;
     std::vector<std::int32_t> successor;
-    std::vector<Index> row_end;
+    std::vector<Index> slice_start;
+    std::vector<Entry> overflow;
+    std::vector<double> stay;  // W(s,s)
     std::vector<Rival> rivals;
     bool anchored = false;  // some state may end the episode, or is never left
+
+    // Makes empty slices for rows of these lengths. Padding at most doubles a slice.
+    void make_slices(const std::vector<Index>& lengths) {
+        slice_start.assign(1, 0);
+        for (auto block = lengths.begin(); block < lengths.end(); block += BLOCK) {
+            const Index longest = *std::max_element(block, block + BLOCK);
+            const Index total = std::accumulate(block, block + BLOCK, Index(0));
+            const Index columns = std::min(longest, 2 * total / BLOCK);
+            slice_start.push_back(slice_start.back() + columns * BLOCK);
+        }
+        weight.assign(slice_start.back(), 0), successor.assign(slice_start.back(), 0);
+        stay.assign(lengths.size(), 0);
+        overflow.clear();
+    }
+
+    __attribute__((cold, noinline)) void spill(std::int32_t s, std::int32_t s_next, double share) {
+        overflow.push_back({s, s_next, share});
+    }
 };
 
 constexpr double NEARLY_ALL = 1 - 1e-9;

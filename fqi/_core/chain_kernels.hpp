@@ -1,38 +1,5 @@
 // Sweeps of x ← b + Wx over a policy's chain W. Compiled once per path: see each_path.hpp.
 
-// Of x - y. Padding is left out, as it would spoil the span.
-inline Extent extent_of_difference(Range states, const double* x, const double* y) {
-    Doubles low[2] = {splat(INFINITY), splat(INFINITY)}, high[2] = {-low[0], -low[0]};
-    Index s = states.first;
-    while (s + 2 * DOUBLE_LANES <= states.end)
-        for (int j = 0; j < 2; ++j, s += DOUBLE_LANES) {
-            const Doubles difference = load(x + s) - load(y + s);
-            low[j] = smaller(difference, low[j]), high[j] = larger(difference, high[j]);
-        }
-    Extent extent = {-largest_lane(-smaller(low[0], low[1])),
-                     largest_lane(larger(high[0], high[1]))};
-    for (; s < states.end; ++s) extent.include({x[s] - y[s], x[s] - y[s]});
-    return extent;
-}
-
-// inf if there is a NaN.
-inline double largest_magnitude(Range range, const double* x) {
-    Doubles largest = {};
-    for (Index i = range.first; i < range.end; i += DOUBLE_LANES)
-        largest = larger(smaller(magnitude(load(x + i)), splat(INFINITY)), largest);
-    return largest_lane(largest);
-}
-
-// The largest finite magnitude.
-inline double largest_finite(Range range, const double* x) {
-    Doubles largest = {};
-    for (Index i = range.first; i < range.end; i += DOUBLE_LANES) {
-        const Doubles size = magnitude(load(x + i));
-        largest = larger(size < splat(INFINITY) ? size : Doubles{}, largest);
-    }
-    return largest_lane(largest);
-}
-
 // v(s) = Σ_a π(a|s) Q(s,a), where Q may be -inf if π is 0.
 inline void policy_values(const Transitions& mdp, Range states, const double* policy,
                           const double* q, double* v) {
@@ -75,46 +42,56 @@ FQI_INLINE void prefetch_row(const Transitions& mdp, Index first, Index end) {
     __builtin_prefetch(mdp.successor + first), __builtin_prefetch(mdp.successor + end);
 }
 
+// The pairs that a policy takes, in order. Listing them without a branch saves a misprediction per
+// state, and lets their rows be fetched early. Also finds each state's number of entries.
+inline std::vector<Choice> list_choices(const Transitions& mdp, Range states, const double* policy,
+                                        std::vector<Index>& lengths) {
+    std::vector<Choice> choices(2 * (states.end - states.first) + mdp.num_actions);
+    Index count = 0;
+    for (Index s = states.first; s < states.end; ++s) {
+        if (count + mdp.num_actions > Index(choices.size())) choices.resize(2 * choices.size());
+        const double* share = policy + mdp.tile_index(s, 0);
+        for (Index a = 0; a < mdp.num_actions; ++a) {
+            choices[count] = {std::int32_t(s), std::int32_t(a)};
+            count += share[a * BLOCK] > 0;
+        }
+    }
+    choices.resize(count);
+    for (const Choice choice : choices) {
+        const Index* row = mdp.row_start + choice.state * mdp.num_actions + choice.action;
+        lengths[choice.state - states.first] += row[1] - row[0];
+        prefetch_row(mdp, row[0], row[1]);
+    }
+    return choices;
+}
+
 inline void follow_rows(const Transitions& mdp, const double* policy, double discount,
                         Chain& chain) {
     const Range states = mdp.unpadded(chain.states);
-    const Index num_actions = mdp.num_actions;
-    // Listing the chosen actions first, without a branch, saves a misprediction per state.
-    struct Choice {
-        Index s, a;
-    };
-    const Index pairs = (states.end - states.first) * num_actions;
-    const std::unique_ptr<Choice[]> chosen(new Choice[pairs]);
-    Index count = 0, length = 0;
-    for (Index s = states.first; s < states.end; ++s)
-        for (Index a = 0; a < num_actions; ++a) {
-            chosen[count] = {s, a};
-            count += policy[mdp.tile_index(s, a)] > 0;
-        }
-    for (Index c = 0; c < count; ++c) {
-        const Index* row = mdp.row_start + chosen[c].s * num_actions + chosen[c].a;
-        length += row[1] - row[0];
-        prefetch_row(mdp, row[0], row[1]);
-    }
-    chain.weight.resize(length), chain.successor.resize(length);
-    chain.row_end.resize(states.end - states.first);
-    double* weight = chain.weight.data();
-    std::int32_t* successor = chain.successor.data();
-    bool anchored = false;
-    for (Index s = states.first, c = 0, j = 0; s < states.end; ++s) {
+    std::vector<Index> lengths(chain.states.end - states.first);
+    const std::vector<Choice> choices = list_choices(mdp, states, policy, lengths);
+    chain.make_slices(lengths);
+    const Choice *choice = choices.data(), *last = choice + choices.size();
+    for (Index s = states.first; s < states.end; ++s) {
+        const Index* slice = &chain.slice_start[(s - states.first) / BLOCK];
+        const Index room = slice[1];
+        Index slot = slice[0] + s % BLOCK;
         double total = 0, stay = 0;
-        for (; c < count && chosen[c].s == s; ++c) {
-            const double share = discount * policy[mdp.tile_index(s, chosen[c].a)];
-            const Index* row = mdp.row_start + s * num_actions + chosen[c].a;
-            for (Index i = row[0], end = row[1]; i < end; ++i, ++j) {
-                total += weight[j] = share * mdp.prob[i];
-                if ((successor[j] = mdp.successor[i]) == s) stay += weight[j];
+        for (; choice < last && choice->state == s; ++choice) {
+            const double share = discount * policy[mdp.tile_index(s, choice->action)];
+            const Index* row = mdp.row_start + s * mdp.num_actions + choice->action;
+            for (Index i = row[0], end = row[1]; i < end; ++i, slot += BLOCK) {
+                const std::int32_t successor = mdp.successor[i];
+                const double weight = share * mdp.prob[i];
+                total += weight;
+                if (successor == s) stay += weight;
+                if (slot < room) chain.weight[slot] = weight, chain.successor[slot] = successor;
+                else chain.spill(s, successor, weight);
             }
         }
-        chain.row_end[s - states.first] = j;
-        anchored |= anchors(total, stay, discount);
+        chain.stay[s - states.first] = stay;
+        chain.anchored |= anchors(total, stay, discount);
     }
-    chain.anchored = anchored;
 }
 
 // Makes `chain` that of a policy, given in tiles.
@@ -124,32 +101,37 @@ inline void follow(const Transitions& mdp, const double* policy, double discount
     else follow_rows(mdp, policy, discount, chain);
 }
 
+inline void unloop_diagonals(const Transitions& mdp, Chain& chain, double* b) {
+    const Index count = mdp.offsets.size(), first = chain.states.first, home = mdp.diagonal_of(0);
+    for (Index s = first; s < chain.states.end && home < count; s += DOUBLE_LANES) {
+        double* weight = &chain.weight[(s - s % BLOCK - first) * count + s % BLOCK];
+        const Doubles scale = 1 / (1 - load(weight + home * BLOCK));
+        store(weight + home * BLOCK, Doubles{});
+        for (Index k = 0; k < count; ++k)
+            store(weight + k * BLOCK, load(weight + k * BLOCK) * scale);
+        store(b + s, load(b + s) * scale);
+    }
+}
+
+inline void unloop_rows(Chain& chain, double* b) {
+    const Index first = chain.states.first;
+    for (Index s = first; s < chain.states.end; ++s) {
+        if (chain.stay[s - first] == 0) continue;
+        const double leaving = 1 - chain.stay[s - first];
+        const Index* slice = &chain.slice_start[(s - first) / BLOCK];
+        for (Index i = slice[0] + s % BLOCK; i < slice[1]; i += BLOCK)
+            chain.weight[i] = chain.successor[i] == s ? 0 : chain.weight[i] / leaving;
+        b[s] /= leaving;
+    }
+    for (auto& [s, successor, weight] : chain.overflow)
+        weight = successor == s ? 0 : weight / (1 - chain.stay[s - first]);
+}
+
 // Jacobi's splitting: solves each equation of x = b + Wx for its own state, which leaves the
 // solution as it is and empties the main diagonal.
 inline void remove_self_loops(const Transitions& mdp, Chain& chain, double* b) {
-    const Index count = mdp.offsets.size(), first = chain.states.first, home = mdp.diagonal_of(0);
-    if (!mdp.diagonal()) {
-        for (Index s = first, start = 0; s < mdp.unpadded(chain.states).end; ++s) {
-            const Index end = chain.row_end[s - first];
-            double stay = 0;
-            for (Index i = start; i < end; ++i)
-                if (chain.successor[i] == s) stay += std::exchange(chain.weight[i], 0);
-            if (stay > 0) {
-                for (Index i = start; i < end; ++i) chain.weight[i] /= 1 - stay;
-                b[s] /= 1 - stay;
-            }
-            start = end;
-        }
-    } else if (home < count) {
-        for (Index s = first; s < chain.states.end; s += DOUBLE_LANES) {
-            double* weight = &chain.weight[(s - s % BLOCK - first) * count + s % BLOCK];
-            const Doubles scale = 1 / (1 - load(weight + home * BLOCK));
-            store(weight + home * BLOCK, Doubles{});
-            for (Index k = 0; k < count; ++k)
-                store(weight + k * BLOCK, load(weight + k * BLOCK) * scale);
-            store(b + s, load(b + s) * scale);
-        }
-    }
+    if (mdp.diagonal()) unloop_diagonals(mdp, chain, b);
+    else unloop_rows(chain, b);
 }
 
 template <int DIAGONALS = MAX_DIAGONALS>
@@ -170,19 +152,28 @@ __attribute__((noinline)) void relax_diagonals(const Transitions& mdp, const Cha
         }
 }
 
-inline void relax_rows(const Transitions& mdp, const Chain& chain, const double* b, const double* x,
-                       double* next) {
-    const Range states = mdp.unpadded(chain.states);
+inline void relax_rows(const Chain& chain, const double* b, const double* x, double* next) {
+    constexpr int VECTORS = BLOCK / DOUBLE_LANES;
     const double* weight = chain.weight.data();
     const std::int32_t* successor = chain.successor.data();
-    const Index* row_end = chain.row_end.data();
-    for (Index s = states.first, i = 0; s < states.end; ++s)
-        next[s] = b[s] + dot(weight, successor, x, i, *row_end), i = *row_end++;
+    const Index* slice = chain.slice_start.data();
+    for (Index s = chain.states.first, end = chain.states.end; s < end; s += BLOCK, ++slice) {
+        Doubles sum[VECTORS];
+        for (int j = 0; j < VECTORS; ++j) sum[j] = load(b + s + j * DOUBLE_LANES);
+        for (Index i = slice[0]; i < slice[1];) {
+            prefetch_ahead(weight + i, successor + i);
+            for (int j = 0; j < VECTORS; ++j, i += DOUBLE_LANES)
+                sum[j] += load(weight + i) * gather(x, successor + i);
+        }
+        for (int j = 0; j < VECTORS; ++j) store(next + s + j * DOUBLE_LANES, sum[j]);
+    }
+    for (const Entry& entry : chain.overflow)
+        next[entry.state] += entry.weight * x[entry.successor];
 }
 
 // next = b + Wx
 inline void relax(const Transitions& mdp, const Chain& chain, const double* b, const double* x,
                   double* next) {
     if (mdp.diagonal()) relax_diagonals(mdp, chain, b, x, next);
-    else relax_rows(mdp, chain, b, x, next);
+    else relax_rows(chain, b, x, next);
 }

@@ -13,6 +13,9 @@
 #if defined(__x86_64__)
 #include <xmmintrin.h>
 #endif
+#if defined(__linux__)
+#include <sys/mman.h>
+#endif
 
 // tests/core/test_builds.py overrides this, to run the widest kernels on a narrower CPU.
 #ifndef FQI_WIDEST_ISA
@@ -38,12 +41,23 @@ constexpr Index round_up(Index n, Index multiple) {
     return (n + multiple - 1) / multiple * multiple;
 }
 
+// They save a large array most of its page faults, and random reads most of their TLB misses.
+inline void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] Index bytes) {
+#if defined(MADV_HUGEPAGE)
+    constexpr Index HUGE_PAGE = 1 << 21;
+    const Index skipped = -reinterpret_cast<std::uintptr_t>(data) % HUGE_PAGE;
+    if (bytes >= skipped + HUGE_PAGE)
+        madvise(static_cast<char*>(data) + skipped, bytes - skipped, MADV_HUGEPAGE);
+#endif
+}
+
 // A zero-filled array that starts on a cache line.
 template <class T>
 class Buffer {
 public:
     Buffer() = default;
     explicit Buffer(Index size) : data_(static_cast<T*>(::operator new(size * sizeof(T), LINE))) {
+        prefer_huge_pages(data_.get(), size * sizeof(T));
         std::memset(data_.get(), 0, size * sizeof(T));
     }
     T* get() const { return data_.get(); }

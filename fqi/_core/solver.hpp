@@ -102,7 +102,8 @@ public:
         Evaluated done = {0, INFINITY};
         while (done.sweeps < how.max_sweeps && !(done.change <= how.stop_below)) {
             const bool measured = ++done.sweeps % period == 0 || done.sweeps == how.max_sweeps;
-            sweep(measured, std::min(how.margin, RIVAL_REACH * done.change));
+            // A rival that trails by more than a whole sweep's change is unlikely to catch up.
+            sweep(measured, std::min(how.margin, done.change));
             if (measured) done.change = anchored ? extent().size() : extent().high - extent().low;
             interrupts.after(mdp_.work() / mdp_.num_actions);
         }
@@ -155,9 +156,6 @@ public:
 private:
     // In multiplications: a part's tables fit a core's cache, and a thread earns its waking.
     static constexpr Index PART_WORK = 1 << 15, THREAD_WORK = 1 << 19;
-
-    // A rival is dropped once it trails by more than this many times a sweep's change.
-    static constexpr double RIVAL_REACH = 2;
 
     struct Part {
         Range states;

@@ -15,6 +15,13 @@ FQI_INLINE Doubles load(const double* p) { return *reinterpret_cast<const Unalig
 FQI_INLINE void store(float* p, Floats x) { *reinterpret_cast<UnalignedFloats*>(p) = x; }
 FQI_INLINE void store(double* p, Doubles x) { *reinterpret_cast<UnalignedDoubles*>(p) = x; }
 
+// By single loads: on many CPUs the gather instruction is slower.
+FQI_INLINE Doubles gather(const double* x, const std::int32_t* index) {
+    Doubles found = {};
+    for (int lane = 0; lane < DOUBLE_LANES; ++lane) found[lane] = x[index[lane]];
+    return found;
+}
+
 FQI_INLINE Doubles splat(double x) { return x - Doubles{}; }
 
 // The larger of each pair; `otherwise` where either is NaN.

@@ -19,7 +19,7 @@ from fqi.mdp import MDP, Table
 OVERFLOW = "the values overflow float64; scale the rewards and ent_wt down"
 
 _FIRST_SWEEPS, _MOST_SWEEPS = 8, 512  # of a round
-_FIRST_REDUCTION = 0.1  # of the residual's span, that a round's sweeps aim for
+_FIRST_REDUCTION = 0.25  # of the residual's span, that a round's sweeps aim for
 _RIVAL_MARGIN = 0.7  # as a share of that span
 _RIVAL_SHARE = 0.25  # of the actions that the policy leaves out; more would cost too much
 _RIVAL_SWEEPS = 8  # times as many, since they improve the policy too
@@ -79,7 +79,9 @@ class Search:
         discounted = self._mdp.discount < 1
         error = self.error_bound if discounted else backup.residual
         self.converged = error <= tol
-        self._progress.show(self.iterations, "error bound" if discounted else "residual", error, tol)
+        self._progress.show(
+            self.iterations, "error bound" if discounted else "residual", error, tol
+        )
         return backup
 
     def _climb(self) -> Backup:
@@ -92,7 +94,7 @@ class Search:
             least = min(least, backup.residual)
             if backup.residual <= noise or stalled == _STALLED_ROUNDS:
                 break
-            change = self._evaluate(backup, floor, enough=max(self._limits.tol / gain, noise) / 2)
+            change = self._evaluate(backup, floor, enough=0.8 * max(self._limits.tol / gain, noise))
             floor, backup = 0, self._back_up()
             self._adapt(settled=backup.residual <= 2 * change)
         return backup

@@ -1,0 +1,119 @@
+"""`solve` against QuantEcon and mdpsolver: `python -m benchmarks.solving [THREADS]`.
+
+Every method of each peer is tried, and must agree with fqi. The best then takes turns with fqi.
+Building a model is never timed, on any side. QuantEcon's sparse solvers use one thread regardless.
+"""
+
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+from numpy.testing import assert_allclose
+from numpy.typing import ArrayLike
+from quantecon.markov import DiscreteDP
+from scipy import sparse
+from tabulate import tabulate
+
+import fqi
+from benchmarks.random_mdps import random_mdp
+
+TOL, ROUNDS, TRIALS = 1e-8, 9, 3
+_MAX_PAIRS_TO_FACTORISE = 10**5  # beyond it, exact policy iteration's LU fills in for hours
+
+Solver = Callable[[], tuple[float, ArrayLike]]  # returns the seconds and the values
+
+
+def ours(mdp: fqi.MDP, threads: int) -> tuple[float, ArrayLike]:
+    start = time.perf_counter()
+    solution = fqi.solve(mdp, tol=TOL, threads=threads, progress=False)
+    seconds = time.perf_counter() - start
+    assert solution.converged
+    return seconds, solution.v
+
+
+def quantecon_methods(mdp: fqi.MDP) -> dict[str, Solver]:
+    rows = mdp._transitions
+    shape = (mdp.rewards.size, mdp.num_states)
+    matrix = sparse.csr_array((rows.prob, rows.successor, rows.row_start.astype(np.int32)), shape)
+    state, action = np.indices(mdp.rewards.shape).reshape(2, -1)
+    problem = DiscreteDP(mdp.rewards.flatten(), matrix, mdp.discount, state, action)
+    problem.solve("mpi", max_iter=1)  # Numba compiles
+
+    def run(method: str, k: int = 0) -> tuple[float, ArrayLike]:
+        start = time.perf_counter()
+        result = problem.solve(method, epsilon=TOL, max_iter=10_000, k=k)
+        return time.perf_counter() - start, result.v
+
+    methods = {f"mpi, k={k}": partial(run, "mpi", k) for k in (3, 5, 7, 10, 20, 40, 80)}
+    methods["vi"] = partial(run, "vi")
+    if mdp.rewards.size <= _MAX_PAIRS_TO_FACTORISE:
+        methods["pi"] = partial(run, "pi")
+    return methods
+
+
+def mdpsolver_methods(mdp: fqi.MDP) -> dict[str, Solver]:
+    """Over-relaxation is left out: at 1.1 it did not end on grid64."""
+    import mdpsolver
+
+    def nested(entries: np.ndarray) -> list[list[list[float]]]:
+        rows = [row.tolist() for row in np.split(entries, mdp._transitions.row_start[1:-1])]
+        return [rows[i : i + mdp.num_actions] for i in range(0, len(rows), mdp.num_actions)]
+
+    probs, columns = nested(mdp._transitions.prob), nested(mdp._transitions.successor)
+
+    def run(algorithm: str, update: str, k: int = 100) -> tuple[float, ArrayLike]:
+        model = mdpsolver.model()  # afresh, since a second solve starts from the first's answer
+        model.mdp(mdp.discount, mdp.rewards.tolist(), tranMatProbs=probs, tranMatColumns=columns)
+        model.solve(algorithm, TOL, update, parIterLim=k, makeFinalCheck=False)
+        return model.getRuntime() / 1000, model.getValueVector()
+
+    return {
+        **{f"mpi, k={k}": partial(run, "mpi", "standard", k) for k in (5, 20, 100)},
+        "mpi, Gauss-Seidel": partial(run, "mpi", "gs"),
+        "pi": partial(run, "pi", "standard"),
+        "vi": partial(run, "vi", "standard"),
+    }
+
+
+def fastest(methods: dict[str, Solver], expected: ArrayLike) -> str:
+    """The best of several trials, of which a method that is far behind gets only one."""
+    seconds = {}
+    for name, method in methods.items():
+        seconds[name], values = method()
+        assert_allclose(values, expected, rtol=0, atol=2 * TOL, err_msg=name)
+    close = [name for name in methods if seconds[name] < 2 * min(seconds.values())]
+    if len(close) == 1:
+        return close[0]
+    return min(close, key=lambda name: min(methods[name]()[0] for _ in range(TRIALS)))
+
+
+def compare(mdp: fqi.MDP, methods: dict[str, Solver], threads: int) -> list[str]:
+    """Median times, and the median and range of the rounds' ratios."""
+    best = fastest(methods, ours(mdp, threads)[1])
+    rounds = [(methods[best]()[0], ours(mdp, threads)[0]) for _ in range(ROUNDS)]
+    times = [f"{1e3 * statistics.median(side):.4g} ms" for side in zip(*rounds, strict=True)]
+    ratios = [theirs / mine for theirs, mine in rounds]
+    spread = f"({min(ratios):.1f} to {max(ratios):.1f})"
+    return [best, *times, f"{statistics.median(ratios):.1f}x {spread}"]
+
+
+def main(threads: int = 1) -> None:
+    os.environ["OMP_NUM_THREADS"] = str(threads)  # mdpsolver reads it on import
+    mdps = {"grid64": fqi.load_mdp("grid64onehot"), "random, 100,000 states": random_mdp(100_000)}
+    peers = {"QuantEcon": quantecon_methods, "mdpsolver": mdpsolver_methods}
+    rows = [
+        [name, peer, *compare(mdp, methods(mdp), threads)]
+        for name, mdp in mdps.items()
+        for peer, methods in peers.items()
+    ]
+    headers = ["MDP", "Peer", "Its best method", "Peer's time", "fqi's time", "Ratio"]
+    print(f"solve to {TOL:g}; threads: {threads}\n")
+    print(tabulate(rows, headers, tablefmt="github"))
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:2]))
