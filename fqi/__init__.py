@@ -9,6 +9,7 @@ from fqi.envs import load_mdp
 from fqi.fitted import Context, Settings, run
 from fqi.logger import Logger
 from fqi.mdp import MDP
+from fqi.mdp.samples import Samples
 
 if TYPE_CHECKING:
     from fqi import losses
@@ -17,6 +18,7 @@ __all__ = [
     "MDP",
     "Context",
     "Logger",
+    "Samples",
     "Settings",
     "backup",
     "expected_return",

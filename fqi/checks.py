@@ -52,6 +52,13 @@ def _shown(value: object) -> str:
     return repr(value.item() if isinstance(value, np.generic) else value)
 
 
+def switch(name: str, value: object) -> bool:
+    """`value`, if it is true or false."""
+    if not isinstance(value, bool | np.bool_):
+        raise ValueError(f"{name} must be true or false, not {value!r}")
+    return bool(value)
+
+
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> ValueError:
     """The error for a name that is not among `known`, suggesting the nearest."""
     known = list(known)
@@ -75,3 +82,9 @@ def real_array(
         raise ValueError(f"{name} must have shape {shape}, not {array.shape}")
     array = np.asarray(array, dtype=np.float64, order="C")
     return array if array.flags.aligned else array.copy()
+
+
+def read_only(array: NDArray[np.float64]) -> NDArray[np.float64]:
+    """The same array, locked, so that a user's code cannot change what other code sees."""
+    array.flags.writeable = False
+    return array

@@ -1,6 +1,6 @@
 """Torch modules."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -16,6 +16,17 @@ class StateLinear(nn.Linear):
             return super().forward(input)
         rows = self.weight.T[input]
         return rows if self.bias is None else rows + self.bias
+
+
+class Mean(nn.Module):
+    """The mean of several networks' outputs."""
+
+    def __init__(self, members: Iterable[nn.Module]) -> None:
+        super().__init__()
+        self.members = nn.ModuleList(members)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return torch.stack([member(input) for member in self.members]).mean(0)
 
 
 def relu_network(parameters: Mapping[str, NDArray[Any]], *, one_hot: bool) -> nn.Sequential:

@@ -26,8 +26,8 @@ class Oracle:
     def __init__(self, mdp: MDP, ent_wt: float) -> None:
         self._mdp, self._ent_wt = mdp, ent_wt
         self._scored = np.flatnonzero(mdp.allowed & mdp.reachable[:, None])
-        expert = _solved(mdp, ent_wt)
-        optimal = _solved(mdp, 0) if ent_wt else expert
+        expert = solve_for_q_star(mdp, ent_wt)
+        optimal = solve_for_q_star(mdp, 0) if ent_wt else expert
         self.q_star: Table = np.where(mdp.allowed, expert.q, 0)
         self.q_star.flags.writeable = False
         self._expert = dp.expected_return(mdp, expert.policy)
@@ -57,9 +57,9 @@ class Oracle:
             "returns_optimal": self._optimal,
         }
 
-    def errors(self, q: Table) -> dict[str, float]:
-        """Statistics of Q - Q*."""
-        error = q - self.q_star
+    def errors(self, q: Table, reference: Table | None = None) -> dict[str, float]:
+        """Statistics of Q - Q*. An algorithm that aims elsewhere gives its own `reference`."""
+        error = q - (self.q_star if reference is None else reference)
         return {
             "q_error_max": float(np.abs(self.scored(error)).max()),
             "q_error_rms": self.rms(error),
@@ -85,7 +85,8 @@ class Oracle:
         return math.nan
 
 
-def _solved(mdp: MDP, ent_wt: float) -> dp.Solution:
+def solve_for_q_star(mdp: MDP, ent_wt: float) -> dp.Solution:
+    """Solve closely enough to measure errors against."""
     solution = dp.solve(mdp, ent_wt, tol=_TOLERANCE)
     size = np.abs(solution.q[mdp.allowed]).max()
     if not solution.converged and solution.error_bound > _USABLE_ERROR * size:

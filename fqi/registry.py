@@ -31,6 +31,7 @@ class Entry:
     summary: str
     presets: Mapping[str, Any] = field(default_factory=dict)
     alias: str | None = None
+    traits: tuple[str, ...] = ()  # what it needs or reads; each registry's users know their words
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,11 @@ class Part:
     source: str | Callable[..., Any]  # a location, or the object itself
     arguments: Mapping[str, Any] = field(default_factory=dict)
     file: SourceFile | None = None  # for file.py:attr
+    traits: tuple[str, ...] | None = None  # known for a built-in only
+
+    def has(self, trait: str) -> bool:
+        """Whether it is a built-in with this trait."""
+        return trait in (self.traits or ())
 
     def load(self) -> Callable[..., Any]:
         """The function or class itself."""
@@ -90,7 +96,7 @@ class Part:
         maker = self._load_accepting_arguments()
         try:
             return maker(*positional, **self.arguments)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise self.failure(error) from error
 
     def build(self) -> Any:
@@ -142,7 +148,8 @@ class Registry:
         listed = ", ".join(f"{key}={value!r}" for key, value in sorted(arguments.items()))
         spelled = f"{name}({listed})" if arguments else name
         if entry := self.builtins.get(name):
-            return Part(self.kind, spelled, entry.location, {**entry.presets, **arguments})
+            arguments = {**entry.presets, **arguments}
+            return Part(self.kind, spelled, entry.location, arguments, traits=entry.traits)
         if ":" in name:
             return Part(self.kind, spelled, name, arguments, self._read(name.rpartition(":")[0]))
         installed = self.entry_points()

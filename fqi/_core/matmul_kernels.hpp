@@ -33,7 +33,8 @@ __attribute__((noinline)) void multiply_tile(const Product& p, Index row, Index 
 #pragma GCC unroll 8
         for (int i = 0; i < ROWS; ++i)
 #pragma GCC unroll 8
-            for (int j = 0; j < VECTORS; ++j) sum[i][j] += a[i * p.a_row] * load(b + j * FLOAT_LANES);
+            for (int j = 0; j < VECTORS; ++j)
+                sum[i][j] += a[i * p.a_row] * load(b + j * FLOAT_LANES);
     }
     const Index c_row = p.c_row, mask_row = p.mask_row;
     float* c = p.c + row * c_row + column;

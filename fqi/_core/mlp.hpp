@@ -1,4 +1,4 @@
-// Fitting a Network to (S, A) tables: the entry points that mlp.pyx calls.
+// Fitting a Network to weighted samples: the entry points that mlp.pyx calls.
 #pragma once
 
 #include "network.hpp"
@@ -9,17 +9,19 @@
 
 namespace fqi {
 
-// Takes up to `max_steps` steps, and is true if the rule ended the fit.
-// The rule is the same as in fqi.fitted.stopping.Monitor.
-inline bool fit_network(Network& net, const double* target, const double* weights, Index max_steps,
-                        Tolerance& rule, SignalCheck raised) {
+// Takes up to `max_steps` steps on `count` rows each, and is true if the rule ended the fit.
+// `draws` is (max_steps, count), or null to use the whole batch in every step.
+// The rule is the same as in fqi.fitted.projectors.Monitor.
+inline bool fit_network(Network& net, const Batch& batch, const Index* draws, Index count,
+                        Index max_steps, Tolerance& rule, SignalCheck raised) {
     const FlushDenormals flush;
     Interrupts interrupts(raised);
-    net.select_weighted_states(target, weights);
+    double spread = draws ? 0 : net.select(batch, nullptr, count);
     const Index lookups = net.features ? 0 : net.layers[0].inputs * net.layers[0].padded_outputs;
     for (Index i = 0; i < max_steps; ++i) {
         const double previous = rule.loss;
-        rule.loss = FQI_DISPATCH(net.path, step(net));
+        if (draws) spread = net.select(batch, draws + i * count, count);
+        rule.loss = spread + (FQI_DISPATCH(net.path, step(net)));
         ++rule.steps;
         if (!std::isfinite(rule.loss)) return true;
         if (rule.steps >= rule.min_steps &&

@@ -12,6 +12,14 @@ cdef extern from "mlp.hpp" namespace "fqi" nogil:
     cdef cppclass Network:
         Network(int, int64_t, const float*, const vector[int64_t]&, bint, double) except +
         float* parameter_row(int64_t, int64_t)
+        void save() except +
+        void restore() except +
+
+    cdef struct Batch:
+        const int64_t* state
+        const int64_t* action
+        const double* target
+        const double* weight
 
     cdef struct Tolerance:
         double atol
@@ -21,7 +29,7 @@ cdef extern from "mlp.hpp" namespace "fqi" nogil:
         double loss
 
     bint fit_network(
-        Network&, const double*, const double*, int64_t, Tolerance&, SignalCheck
+        Network&, const Batch&, const int64_t*, int64_t, int64_t, Tolerance&, SignalCheck
     ) except +
     void evaluate_network(Network&, int64_t, double*) except +
 
@@ -65,20 +73,34 @@ cdef class FusedNetwork:
         with nogil:
             evaluate_network(self.network[0], layer, &out[0, 0])
 
+    def save(self):
+        """Remember the parameters and the optimiser's state, for `restore`."""
+        self.network.save()
+
+    def restore(self):
+        self.network.restore()
+
     def fit(
         self,
-        const double[:, ::1] target not None,   # IN, (S, A)
-        const double[:, ::1] weights not None,  # IN, (S, A)
+        batch,                        # IN: state, action, target and weight, (N,) each
         int64_t max_steps,
-        monitor,                              # IN and OUT
+        monitor,                      # IN and OUT
+        const int64_t[:, ::1] draws,  # IN, (max_steps, B) rows; None for all in every step
     ):
-        """Take up to `max_steps` steps on Σ w (Q - Y)², advancing the monitor."""
+        """Take up to `max_steps` steps on Σ w (Q(s,a) - y)², advancing the monitor."""
+        cdef const int64_t[::1] state = batch.state, action = batch.action
+        cdef const double[::1] target = batch.target, weight = batch.weight
+        cdef Batch rows = Batch(&state[0], &action[0], &target[0], &weight[0])
+        cdef const int64_t* drawn = NULL
+        cdef int64_t count = state.shape[0]
+        if draws is not None:
+            drawn, count = &draws[0, 0], draws.shape[1]
         cdef Tolerance rule = Tolerance(
             monitor.atol, monitor.rtol, monitor.min_steps, monitor.steps, monitor.loss
         )
         cdef bint stopped
         with nogil:
             stopped = fit_network(
-                self.network[0], &target[0, 0], &weights[0, 0], max_steps, rule, signal_raised
+                self.network[0], rows, drawn, count, max_steps, rule, signal_raised
             )
         monitor.steps, monitor.loss, monitor.stopped = rule.steps, rule.loss, stopped

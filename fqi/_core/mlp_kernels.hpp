@@ -3,7 +3,7 @@
 #include "vector.hpp"
 #include "matmul_kernels.hpp"
 
-// Rows [first, first + count) of the batch.
+// Rows [first, first + count) of the selected states.
 struct Chunk {
     Index first, count;
 };
@@ -108,7 +108,8 @@ inline void transpose_weights(const Network& net) {
         const float* weights = net.parameter_row(l, 1);
         for (Index m = 0; m < layer.outputs; ++m)
             for (Index n = 0; n < layer.inputs; ++n)
-                layer.transposed[m * layer.padded_inputs + n] = weights[n * layer.padded_outputs + m];
+                layer.transposed[m * layer.padded_inputs + n] =
+                    weights[n * layer.padded_outputs + m];
     }
 }
 
@@ -134,7 +135,7 @@ inline void update(Network& net) {
     std::memset(g, 0, size * sizeof(float));
 }
 
-// Takes one step on the batch, and returns the loss before it.
+// Takes one step on the selected states, and returns the loss before it.
 inline double step(Network& net) {
     const Index rows = net.states.size();
     double loss = 0;
@@ -149,7 +150,7 @@ inline double step(Network& net) {
     return loss;
 }
 
-// Writes one layer's output on the batch, a row per state.
+// Writes one layer's output on the selected states, a row each.
 inline void evaluate(const Network& net, Index l, double* out) {
     const Layer& layer = net.layers[l];
     const Index rows = net.states.size();

@@ -45,6 +45,12 @@ struct Tolerance {
     double loss;
 };
 
+// Samples: row i asks for Q(state[i], action[i]) to be target[i].
+struct Batch {
+    const Index *state, *action;
+    const double *target, *weight;
+};
+
 struct Network {
     // `widths` runs from the features to the actions. `features` is a borrowed (S, N) array, or
     // null for one-hot states, whose first layer is then a look-up. Only an MLP has biases.
@@ -56,15 +62,18 @@ struct Network {
         for (std::size_t i = 1; i < widths.size(); ++i) {
             const Index n = widths[i - 1], m = widths[i];
             const Index padded_n = round_up(n, lanes), padded_m = round_up(m, lanes);
-            layers.push_back({n, m, padded_n, padded_m, size, Buffer<float>(i > 1 ? m * padded_n : 0),
-                              Activations(CHUNK, m, lanes), Buffer<float>(CHUNK * padded_m)});
+            layers.push_back({n, m, padded_n, padded_m, size,
+                              Buffer<float>(i > 1 ? m * padded_n : 0), Activations(CHUNK, m, lanes),
+                              Buffer<float>(CHUNK * padded_m)});
             size += (1 + n) * padded_m;
         }
-        for (auto* buffer : {&parameters, &gradient, &mean, &variance}) *buffer = Buffer<float>(size);
+        for (auto* each : {&parameters, &gradient, &mean, &variance}) *each = Buffer<float>(size);
         if (features) inputs = Activations(num_states, widths[0], lanes);
         targets = Buffer<float>(num_states * layers.back().padded_outputs);
         weights = Buffer<float>(num_states * layers.back().padded_outputs);
         states.reserve(num_states);
+        row_of_.assign(num_states, -1);
+        pairs_.resize(num_states * widths.back());
     }
 
     const int path;
@@ -77,7 +86,7 @@ struct Network {
     Index size = 0, updates = 0;
     Buffer<float> parameters, gradient, mean, variance;
 
-    // The batch, a row per entry of `states`.
+    // What is selected, a row per entry of `states`.
     std::vector<Index> states;
     Activations inputs;
     Buffer<float> targets, weights;
@@ -88,30 +97,73 @@ struct Network {
     }
 
     void select_all_states() {
-        states.clear();
+        clear();
         for (Index s = 0; s < num_states; ++s) append(s);
     }
 
-    // Takes (S, A) tables. A state without weight has no gradient, so it is left out.
-    void select_weighted_states(const double* target, const double* weight) {
+    // Selects `count` rows of the batch: those in `draws`, or else the first. Under squared error,
+    // the samples of a pair act as one at their weighted mean, so each state is evaluated once, and
+    // one without weight not at all. Returns the loss that this leaves out: Σ w (y - mean)².
+    double select(const Batch& batch, const Index* draws, Index count) {
         const Index actions = layers.back().outputs, stride = layers.back().padded_outputs;
-        states.clear();
-        for (Index s = 0; s < num_states; ++s) {
-            const Index row = states.size() * stride;
-            bool weighted = false;
-            for (Index a = 0; a < actions; ++a) {
-                targets[row + a] = float(target[s * actions + a]);
-                weights[row + a] = float(weight[s * actions + a]);
-                weighted |= weights[row + a] != 0;
+        double spread = 0;
+        clear();
+        for (Index k = 0; k < count; ++k) {
+            const Index i = draws ? draws[k] : k, s = batch.state[i];
+            const double w = batch.weight[i], y = batch.target[i];
+            if (float(w) == 0) continue;
+            if (row_of_[s] < 0) {
+                append(s);
+                std::fill_n(&pairs_[row_of_[s] * actions], actions, Pair{});
             }
-            if (weighted) append(s);
+            Pair& pair = pairs_[row_of_[s] * actions + batch.action[i]];
+            const double gap = y - pair.mean;  // Welford's update
+            pair.weight += w;
+            pair.mean += gap * (w / pair.weight);
+            spread += w * gap * (y - pair.mean);
         }
+        for (std::size_t row = 0; row < states.size(); ++row)
+            for (Index a = 0; a < actions; ++a) {
+                targets[row * stride + a] = float(pairs_[row * actions + a].mean);
+                weights[row * stride + a] = float(pairs_[row * actions + a].weight);
+            }
+        return spread;
+    }
+
+    // One checkpoint of the parameters and the optimiser.
+    void save() {
+        saved_.clear();
+        for (auto* each : {&parameters, &mean, &variance})
+            saved_.insert(saved_.end(), each->get(), each->get() + size);
+        saved_updates_ = updates;
+    }
+
+    void restore() {
+        if (saved_.empty()) throw std::logic_error("nothing was saved");
+        Index i = 0;
+        for (auto* each : {&parameters, &mean, &variance})
+            std::copy_n(&saved_[size * i++], size, each->get());
+        updates = saved_updates_;
     }
 
 private:
+    struct Pair {
+        double weight, mean;
+    };
+    std::vector<Index> row_of_;  // of each state in `states`, or -1
+    std::vector<Pair> pairs_;
+    std::vector<float> saved_;
+    Index saved_updates_ = 0;
+
+    void clear() {
+        for (const Index s : states) row_of_[s] = -1;
+        states.clear();
+    }
+
     void append(Index s) {
         const Index width = layers[0].inputs;
         if (features) std::copy_n(features + s * width, width, inputs.row(states.size()));
+        row_of_[s] = states.size();
         states.push_back(s);
     }
 };

@@ -26,6 +26,8 @@ def main(arguments: Sequence[str]) -> int:
     values = vars(_parser().parse(arguments))
     out, rerun, verbose = values.pop("out").expanduser(), values.pop("rerun"), values.pop("verbose")
     workers = COUNT.integer("workers", values.pop("workers"))
+    if "diagnostic" in values:  # they change no result, so every run gets them all
+        values["diagnostic"] = [list(dict.fromkeys(values["diagnostic"]))]
     jobs = plan_jobs(DEFAULT_GRID | values, out)
     _check_writable(out)
 

@@ -1,4 +1,4 @@
-"""The environments of Fu, Kumar, Soh and Levine (2019), by name."""
+"""The built-in environments by name. The first nine follow Fu, Kumar, Soh and Levine (2019)."""
 
 from fqi.registry import Entry, Registry
 
@@ -31,6 +31,16 @@ ENVIRONMENTS = Registry(
         ),
         "mountaincar": Entry(
             "fqi.envs.control:mountain_car", "mountain car on a 56x32 grid of position and velocity"
+        ),
+        "garnet": Entry(
+            "fqi.envs.garnet:garnet", "random: garnet(states=100, actions=5, branching=5, seed=0)"
+        ),
+        "baird": Entry(
+            "fqi.envs.counterexamples:baird", "7 states on which linear gradient steps diverge"
+        ),
+        "tsitsiklis_van_roy": Entry(
+            "fqi.envs.counterexamples:tsitsiklis_van_roy",
+            "2 states on which least squares diverges",
         ),
     },
 )

@@ -1,39 +1,133 @@
-"""The built-in parts by name, as plain data."""
+"""The built-in parts by name, as plain data.
+
+Traits: "oracle" uses Q*, and "model" the true transition probabilities, which no real agent has.
+"entropy" needs ent_wt above 0. A data source also lists the settings that it reads.
+"""
 
 from typing import Any
 
 from fqi.registry import Entry, Registry
 
 
-def _scheme(attribute: str, summary: str, alias: str | None = None, **presets: Any) -> Entry:
-    return Entry(f"fqi.fitted.weighting:{attribute}", summary, presets, alias)
+def _entry(
+    location: str, summary: str, *traits: str, alias: str | None = None, **presets: Any
+) -> Entry:
+    return Entry(f"fqi.fitted.{location}", summary, presets, alias, traits)
 
 
 SCHEMES = Registry(
     "wscheme",
     "fqi.weighting",
     {
-        "none": _scheme("none", "the data's own distribution; uniform with exact data"),
-        "uniform": _scheme("uniform", "equal weight on all pairs"),
-        "random": _scheme("random", "visitation of the uniform policy"),
-        "pi": _scheme("pi", "visitation of the current policy"),
-        "pi*": _scheme("pi_star", "visitation of the policy of Q*", alias="pi_star"),
-        "pi*proj": _scheme(
-            "pi_star_proj", "visitation of the policy of Proj(Q*)", alias="pi_star_proj"
+        "none": _entry(
+            "weighting:uniform", "the data's own distribution; uniform if exact", relative=True
         ),
-        "buffer": _scheme("Buffer", "mean of the last n pi weights: buffer(size=n)"),
-        "buffer10": _scheme("Buffer", "mean of the last 10 pi weights", size=10),
-        "buffer_infinite": _scheme("Buffer", "mean of all pi weights so far", size=None),
-        "online": _scheme("pi", "visitation of the policy as it is being fitted", every=5),
-        "robust_prioritized": _scheme("robust_prioritized", "the Bellman error |Q - Y|", every=5),
-        "robust_adversarial": _scheme(
-            "Adversary", "visitation of an adversary that is paid |Q - Y|", every=5
+        "uniform": _entry("weighting:uniform", "equal weight on all pairs"),
+        "random": _entry("weighting:random", "visitation of the uniform policy", "model"),
+        "pi": _entry("weighting:pi", "visitation of the current policy", "model"),
+        "pi*": _entry(
+            "weighting:pi_star", "visitation of the policy of Q*", "oracle", alias="pi_star"
         ),
-        "robust_adversarial_fast": _scheme(
-            "Adversary", "the same, refreshed every 10 steps instead of 5", every=10
+        "pi*proj": _entry(
+            "weighting:pi_star_proj",
+            "visitation of the policy of Proj(Q*)",
+            "oracle",
+            alias="pi_star_proj",
         ),
-        "robust_adversarial_averaged": _scheme(
-            "AveragedAdversary", "mean of the adversary's weights in this projection", every=5
+        "buffer": _entry(
+            "weighting:Buffer", "mean of the last n pi weights: buffer(size=n)", "model"
         ),
+        "buffer10": _entry("weighting:Buffer", "mean of the last 10 pi weights", "model", size=10),
+        "buffer_infinite": _entry(
+            "weighting:Buffer", "mean of all pi weights so far", "model", size=None
+        ),
+        "online": _entry(
+            "weighting:pi", "visitation of the policy as it is being fitted", "model", every=5
+        ),
+        "robust_prioritized": _entry(
+            "weighting:robust_prioritized", "the Bellman error |Q - Y|", every=5
+        ),
+        "robust_adversarial": _entry(
+            "weighting:Adversary", "visitation of an adversary paid |Q - Y|", "model", every=5
+        ),
+        "robust_adversarial_fast": _entry(
+            "weighting:Adversary", "the same, refreshed every 10 steps, not 5", "model", every=10
+        ),
+        "robust_adversarial_averaged": _entry(
+            "weighting:AveragedAdversary",
+            "mean of the adversary's weights in this projection",
+            "model",
+            every=5,
+        ),
+        "discor": _entry(
+            "discor:DisCor", "less weight where the target has accumulated error", "model"
+        ),
+        "discor_learned": _entry("discor:LearnedDisCor", "the same, with a network for that error"),
+        "discor_oracle": _entry("discor:OracleDisCor", "the same, with |Q - Q*|", "oracle"),
+        "afm": _entry("afm:FeatureMatching", "adversarial feature matching", every=5),
+    },
+)
+
+_SAMPLING = ("num_samples", "sampling_policy")
+DATA_SETTINGS = (*_SAMPLING, "batch_size", "buffer_size")
+
+DATA = Registry(
+    "data",
+    "fqi.data",
+    {
+        "exact": _entry("sources:exact", "the expected target on every pair", "model", "exact"),
+        "sampled": _entry("sources:Sampled", "new samples in each iteration", *_SAMPLING),
+        "replay": _entry("sources:Replay", "minibatches from a buffer of those", *DATA_SETTINGS),
+        "offline": _entry(
+            "sources:Offline", "one fixed set: offline(recipe='mixture', steps=10000)"
+        ),
+    },
+)
+
+OPERATORS = Registry(
+    "operator",
+    "fqi.operators",
+    {
+        "bellman": _entry("operators:bellman", "the soft backup; the hard one at ent_wt 0"),
+        "munchausen": _entry(
+            "operators:Munchausen", "adds the scaled log-policy to the reward", "entropy"
+        ),
+        "double": _entry("operators:Double", "one network picks the action, and another values it"),
+    },
+)
+
+LOSSES = Registry(
+    "loss",
+    "fqi.losses",
+    {
+        "mse": Entry("fqi.losses:mse", "squared error"),
+        "huber": Entry("fqi.losses:huber", "squared near 0, absolute beyond: huber(delta=1)"),
+        "cql": Entry("fqi.losses:cql", "mse, and a penalty on Q outside the data: cql(c=0.1)"),
+    },
+)
+
+STOPS = Registry(
+    "stop",
+    "fqi.stopping",
+    {
+        "tolerance": _entry(
+            "stopping:never", "stop once the loss has settled", every=None, tolerance=True
+        ),
+        "none": _entry("stopping:never", "always take max_project_steps", every=None),
+        "validation": _entry(
+            "stopping:Validation", "keep the step with the lowest exact error", "model"
+        ),
+        "oracle_return": _entry(
+            "stopping:OracleReturn", "keep the step with the highest exact return", "model"
+        ),
+    },
+)
+
+DIAGNOSTICS = Registry(
+    "diagnostic",
+    "fqi.diagnostics",
+    {
+        "effective_rank": _entry("measures:effective_rank", "of the last hidden layer"),
+        "policy_churn": _entry("measures:policy_churn", "share of greedy actions that changed"),
     },
 )

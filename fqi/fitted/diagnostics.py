@@ -1,11 +1,13 @@
 """From an iteration's record to a row of the log. docs/columns.md defines each column."""
 
 import math
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from fqi.fitted.context import Context
 from fqi.fitted.loop import Record
+from fqi.fitted.slot import Slot
 from fqi.logger import Logger
 from fqi.mdp import Table
 from fqi.oracle import Oracle
@@ -20,21 +22,36 @@ def diagnose(ctx: Context, oracle: Oracle, record: Record, previous: Record | No
         returns = oracle.returns(record.q)
     columns = {
         **returns,
-        **oracle.errors(record.q),
+        **oracle.errors(record.q, record.reference),
         "diverged": record.diverged,
-        **_projection(oracle, record),
+        **_projection(oracle, record, ctx.fit_step),
         **_entropy(record.first_weights, int(ctx.mdp.allowed.sum())),
         **_shift(record, previous),
+        **_samples(ctx, record),
     }
     for key, value in columns.items():
         logger.record_tabular(key, value)
     for key in ("returns", "returns_normalized"):
         logger.record_tabular_moving(key, returns[key], n=_RETURNS_WINDOW)
-    _record_difference(logger, "tq_q*_diff", oracle.scored(record.target - oracle.q_star))
+    _record_difference(logger, "tq_q*_diff", oracle.scored(record.target - record.reference))
     if ctx.settings.log_proj_qstar or "q_star_proj" in vars(ctx):
         best_error = np.abs(oracle.scored(oracle.q_star - ctx.q_star_proj))
         _record_difference(logger, "q*_proj_diff", oracle.scored(record.q - ctx.q_star_proj))
         logger.record_tabular_stats("ground_truth_error", best_error)
+
+
+def diagnose_on_request(ctx: Context, diagnostics: Sequence[Slot]) -> None:
+    """Record what each returns: a mapping of columns, or one value under its own name."""
+    for diagnostic in diagnostics:
+        answer = diagnostic(ctx)
+        if answer is None:
+            continue
+        name = getattr(diagnostic.instance, "__name__", type(diagnostic.instance).__name__)
+        with diagnostic.blamed():
+            for key, value in (answer if isinstance(answer, Mapping) else {name: answer}).items():
+                if key in ctx.logger._row or key == "iteration_time":
+                    raise ValueError(f"the log already has a column {key!r}; choose another name")
+                ctx.logger.record_tabular(key, value)
 
 
 def _record_difference(logger: Logger, key: str, difference: Table) -> None:
@@ -42,16 +59,27 @@ def _record_difference(logger: Logger, key: str, difference: Table) -> None:
     logger.record_tabular_stats(f"{key}_abs", np.abs(difference))
 
 
-def _projection(oracle: Oracle, record: Record) -> dict[str, float]:
+def _projection(oracle: Oracle, record: Record, fit_steps: int) -> dict[str, float]:
+    sampled_target = record.sampled_target
     return {
-        "project_loss": _loss(record.weights, record),
-        "fit_steps": record.fit_steps,
+        "project_loss": record.squared_error,
+        "fit_steps": fit_steps,
         "fit_q_value_mean": oracle.scored(record.q).mean(),
         "fit_qvalue_weighted_mean": (record.weights * record.q).sum(),
         "target_q_value_mean": oracle.scored(record.target).mean(),
-        "fit_error_rms": oracle.rms(record.q - record.target),
-        "sampling_error_rms": 0.0,  # exact data has none
-        "propagated_error_rms": oracle.rms(record.target - oracle.q_star),
+        "fit_error_rms": oracle.rms(record.q - sampled_target),
+        "sampling_error_rms": oracle.rms(sampled_target - record.target),
+        "propagated_error_rms": oracle.rms(record.target - record.reference),
+    }
+
+
+def _samples(ctx: Context, record: Record) -> dict[str, float]:
+    if record.data.samples is None:
+        return {}
+    return {
+        "total_samples": max(ctx._sampler.total, record.data.samples.count.sum()),
+        "validation_loss_sampling": _loss(record.data.population, record),
+        "validation_loss_reweighted": _loss(ctx.validation_weights, record),
     }
 
 

@@ -1,7 +1,7 @@
 """Fitted Q-iteration. Each iteration makes a target, and projects it onto the network:
 
-Y ← τ TⁿQ + (1 - τ) Q
-θ ← argmin Σ w(s,a) (Q_θ(s,a) - Y(s,a))²
+Y ← the operator's backup of Q
+θ ← argmin Σ w loss(Q_θ(s,a), y), over the data and until the stopping rule ends it
 """
 
 import math
@@ -10,11 +10,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fqi import dp
-from fqi.fitted.context import Context, read_only
-from fqi.fitted.projectors import Projector
-from fqi.fitted.stopping import Monitor
-from fqi.fitted.weigher import Weigher
+from fqi.fitted.context import Context
+from fqi.fitted.feed import Data
+from fqi.fitted.learner import mean_table
+from fqi.fitted.parts import Parts
+from fqi.fitted.projection import Projection
+from fqi.fitted.targets import make_targets
 from fqi.mdp import Table
 
 _DIVERGENCE_FACTOR = 10
@@ -25,54 +26,41 @@ class Record:
     """What one iteration did. If Q stopped being finite, `q` is nan throughout."""
 
     q: Table
+    reference: Table  # Q*, unless the operator aims elsewhere
     target: Table
+    data: Data  # the projection's last, like its weights
     first_weights: Table
-    weights: Table  # the projection's last
-    fit_steps: int
+    weights: Table
+    squared_error: float  # on the data
     diverged: bool
 
+    @property
+    def sampled_target(self) -> Table:
+        return self.data.sampled_target(self.target)
 
-def iterate(ctx: Context, projector: Projector, weigher: Weigher) -> Iterator[Record]:
+
+def iterate(ctx: Context, parts: Parts) -> Iterator[Record]:
     """Run the iterations. Only a Q that is not finite ends them early."""
-    limit = _DIVERGENCE_FACTOR * max(np.abs(ctx.q_star).max(), ctx._size)
+    projection, learner = Projection(ctx, parts), ctx._learner
+    limit = _DIVERGENCE_FACTOR * max(np.abs(ctx.q_star).max(), learner.size)
     diverged = False
     for iteration in range(ctx.settings.iterations):
         ctx.iteration, ctx.fit_step = iteration, 0
+        ctx.previous_q, ctx.previous_weights = ctx.q, ctx.weights
         ctx.logger.record_tabular("step", iteration)
         with ctx.logger.timer("compute_backup"):
-            ctx.target = _target(ctx)
+            targets = make_targets(ctx, parts.operator)
+            ctx.target = mean_table([target.table for target in targets])
         with ctx.logger.timer("pre_project"):
-            first_weights = weigher.weights(ctx)
+            projection.prepare(targets)
+            first_weights = ctx.weights
         with ctx.logger.timer("project"):
-            weights = _project(ctx, projector, weigher, first_weights)
-        if not math.isfinite(ctx._size):
-            q = np.full_like(weights, np.nan)
-            yield Record(q, ctx.target, first_weights, weights, ctx.fit_step, diverged=True)
+            projection.run()
+        fitted = ctx.target, projection.data, first_weights, ctx.weights
+        if not math.isfinite(learner.size):
+            yield Record(np.full_like(ctx.q, np.nan), ctx.q_star, *fitted, math.nan, diverged=True)
             return
-        diverged = diverged or ctx._size > limit
-        weigher.after_projection(ctx)
-        yield Record(ctx.q, ctx.target, first_weights, weights, ctx.fit_step, diverged)
-        ctx.previous_weights = weights
-
-
-def _target(ctx: Context) -> Table:
-    backed_up = dp.backup(ctx.mdp, ctx.q, ctx.ent_wt, ctx.settings.n_steps)
-    tau = ctx.settings.smooth_target_tau
-    return read_only(tau * np.where(ctx.mdp.allowed, backed_up, 0) + (1 - tau) * ctx.q)
-
-
-def _project(ctx: Context, projector: Projector, weigher: Weigher, weights: Table) -> Table:
-    """Fit the target, refreshing the weights as often as the scheme asks. Return the last ones."""
-    settings = ctx.settings
-    monitor = Monitor(min_steps=settings.min_project_steps)
-    if settings.stop == "tolerance":
-        monitor.atol, monitor.rtol = settings.atol, settings.rtol
-    while True:
-        left = settings.max_project_steps - monitor.steps
-        projector.fit(ctx.target, weights, min(left, weigher.every or left), monitor)
-        ctx._network_changed()
-        ctx.fit_step = monitor.steps
-        finished = monitor.stopped or monitor.steps == settings.max_project_steps
-        if finished or not math.isfinite(ctx._size):
-            return weights
-        weights = weigher.weights(ctx)
+        diverged = diverged or learner.size > limit
+        for slot in parts.all():
+            slot.hook("after_projection", ctx)
+        yield Record(ctx.q, ctx._reference(), *fitted, projection.squared_error(), diverged)

@@ -1,6 +1,8 @@
 """One run, from its settings to its result."""
 
+import math
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,13 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fqi.fitted.architecture import Parameters
-from fqi.fitted.context import Context, random_stream
-from fqi.fitted.diagnostics import diagnose
-from fqi.fitted.loop import Record, iterate
+from fqi.fitted.context import Context
+from fqi.fitted.diagnostics import diagnose, diagnose_on_request
+from fqi.fitted.learner import make_learner
+from fqi.fitted.loop import iterate
+from fqi.fitted.parts import Parts
 from fqi.fitted.plan import Plan, make_plan
-from fqi.fitted.projectors import make_projector
 from fqi.fitted.settings import Settings
-from fqi.fitted.weigher import Weigher
 from fqi.logger import Logger, Row
 from fqi.mdp import Table
 
@@ -29,7 +31,7 @@ if TYPE_CHECKING:
 class Result:
     """What a run ended with. `status` is "finished" or "diverged".
 
-    `snapshots` has "step", (K,), and "q", "target" and "weights", (K, S, A), if asked for.
+    If asked for, `snapshots` has "step", and "q", "target", "sampled_target" and "weights" at each.
     """
 
     status: str
@@ -38,9 +40,9 @@ class Result:
     weights: Table = field(repr=False)
     snapshots: dict[str, NDArray[Any]] = field(repr=False)
     _rows: list[Row] = field(repr=False)
-    _parameters: Parameters = field(repr=False)
+    _parameters: list[Parameters] = field(repr=False)
     _one_hot: bool = field(repr=False)
-    _module: "nn.Module | None" = field(repr=False)
+    _modules: "list[nn.Module | None]" = field(repr=False)
 
     @cached_property
     def progress(self) -> "pd.DataFrame":
@@ -52,18 +54,25 @@ class Result:
     @cached_property
     def network(self) -> "nn.Module":
         """The fitted network as a torch module, whichever backend fitted it."""
-        if self._module is not None:
-            return self._module
-        from fqi.networks import relu_network
+        from fqi.networks import Mean, relu_network
 
-        return relu_network(self._parameters, one_hot=self._one_hot)
+        members = [
+            relu_network(parameters, one_hot=self._one_hot) if module is None else module
+            for parameters, module in zip(self._parameters, self._modules, strict=True)
+        ]
+        return members[0] if len(members) == 1 else Mean(members)
 
     def _arrays(self) -> dict[str, NDArray[Any]]:
         """The contents of a run folder's q.npz."""
+        several = len(self._parameters) > 1
         return {
             "q": self.q,
             "weights": self.weights,
-            **{f"network.{name}": array for name, array in self._parameters.items()},
+            **{
+                f"network.members.{i}.{name}" if several else f"network.{name}": array
+                for i, parameters in enumerate(self._parameters)
+                for name, array in parameters.items()
+            },
             **{f"snapshot_{name}": array for name, array in self.snapshots.items()},
         }
 
@@ -77,39 +86,32 @@ def run(settings: Settings, *, logger: Logger | None = None) -> Result:
 
 def execute(plan: Plan, logger: Logger, on_row: Callable[[Row], None]) -> Result:
     """Drive the loop, logging each iteration and passing its row to `on_row`."""
-    settings, weigher = plan.settings, Weigher(plan.scheme)
+    parts, period = Parts(plan), plan.settings.snapshot_every
     rows: list[Row] = []
-    kept: dict[int, Record] = {}
-    rng = random_stream(settings.seed, "network")
-    with make_projector(settings, plan.mdp, plan.arch, rng) as projector:
-        ctx = Context(plan, projector, logger)
+    kept: defaultdict[str, list[Any]] = defaultdict(list)
+    with make_learner(plan, parts) as learner:
+        ctx = Context(plan, learner, parts.operator, logger)
         previous, start = None, time.perf_counter()
-        for record in iterate(ctx, projector, weigher):
+        for record in iterate(ctx, parts):
             diagnose(ctx, plan.oracle, record, previous)
+            if math.isfinite(learner.size):
+                diagnose_on_request(ctx, parts.diagnostics)
             logger.record_tabular("iteration_time", time.perf_counter() - start)
             rows.append(logger.dump_tabular())
             on_row(rows[-1])
-            if settings.snapshot_every and ctx.iteration % settings.snapshot_every == 0:
-                kept[ctx.iteration] = record
+            if period and ctx.iteration % period == 0:
+                kept["step"].append(ctx.iteration)
+                for name in ("q", "target", "sampled_target", "weights"):
+                    kept[name].append(getattr(record, name))
             previous, start = record, time.perf_counter()
     return Result(
         status="diverged" if record.diverged else "finished",
         backend=plan.backend,
         q=record.q.copy(),
         weights=record.weights.copy(),
-        snapshots=_stacked(kept),
+        snapshots={name: np.array(values) for name, values in kept.items()},
         _rows=rows,
-        _parameters=projector.parameters(),
+        _parameters=[estimator.parameters() for estimator in learner.estimators],
         _one_hot=plan.arch.features(plan.mdp) is None,
-        _module=getattr(projector, "module", None) if plan.arch.module else None,
+        _modules=[getattr(estimator, "module", None) for estimator in learner.estimators],
     )
-
-
-def _stacked(kept: dict[int, Record]) -> dict[str, NDArray[Any]]:
-    if not kept:
-        return {}
-    tables = {
-        name: np.stack([getattr(record, name) for record in kept.values()])
-        for name in ("q", "target", "weights")
-    }
-    return {"step": np.array(list(kept)), **tables}

@@ -1,28 +1,51 @@
-"""When a projection ends before its last step."""
+"""Stopping rules: when a projection ends, and at which step's parameters.
+
+A rule takes the Context, and returns True to stop. It is built afresh for each projection. With
+the option `tolerance`, the projector also stops by itself once the loss has settled: see Monitor.
+"""
 
 import math
-from dataclasses import dataclass
+
+from fqi import dp
+from fqi.fitted.context import Context
+from fqi.mdp import Table
 
 
-@dataclass
-class Monitor:
-    """One projection's progress. It outlives refreshes of the weights, which restart nothing.
+def never(ctx: Context) -> bool:
+    """Leave it to `max_project_steps`."""
+    return False
 
-    After `min_steps`, the projection stops at a loss of at most `atol`, or at one that changed by
-    at most `rtol` of the last. The defaults never stop it. A loss that is not finite always does.
-    fit_network in _core/mlp.hpp applies the same rule to these fields.
+
+class Validation:
+    """Keep the step with the lowest Σ w (Q - Y)², against the exact target (Fu et al., 2019).
+
+    The weights are those at the first look, as losses under moving weights do not compare.
     """
 
-    atol: float = -math.inf
-    rtol: float = -math.inf
-    min_steps: int = 0
-    steps: int = 0
-    loss: float = math.nan
-    stopped: bool = False
+    def __init__(self) -> None:
+        self._weights: Table | None = None
+        self._lowest = math.inf
 
-    def record(self, loss: float) -> None:
-        """Count a step, whose loss was measured before its update."""
-        previous, self.loss = self.loss, loss
-        self.steps += 1
-        settled = loss <= self.atol or abs(loss - previous) <= self.rtol * previous
-        self.stopped = not math.isfinite(loss) or (settled and self.steps >= self.min_steps)
+    def __call__(self, ctx: Context) -> bool:
+        if self._weights is None:
+            self._weights = ctx.validation_weights
+        if (loss := (self._weights * (ctx.q - ctx.target) ** 2).sum()) < self._lowest:
+            self._lowest = loss
+            ctx.keep_parameters()
+        return False
+
+
+class OracleReturn:
+    """Keep the step whose policy has the highest exact return (Fu et al., 2019).
+
+    A tie goes to the later step, or Q would stop learning wherever its policy stands still.
+    """
+
+    def __init__(self) -> None:
+        self._highest = -math.inf
+
+    def __call__(self, ctx: Context) -> bool:
+        if (value := dp.expected_return(ctx.mdp, ctx.policy(ctx.q))) >= self._highest:
+            self._highest = value
+            ctx.keep_parameters()
+        return False

@@ -1,62 +1,103 @@
-"""Between a scheme and the loop: when to call it, and what to make of its answer."""
+"""From a scheme's answer to the weight of each sample.
 
-import dataclasses
-import inspect
+With μ a pair's share of the data, a scheme is a distribution w, and a sample counts w / μ. If it
+is `relative`, or answers for each row, a sample counts w.
+"""
+
+from dataclasses import dataclass
 
 import numpy as np
 
-from fqi.checks import COUNT, real_array
-from fqi.fitted.context import Context, read_only
+from fqi.checks import read_only, real_array
+from fqi.fitted.context import Context
+from fqi.fitted.feed import Data
+from fqi.fitted.slot import Slot
 from fqi.mdp import Table
-from fqi.registry import Part
+from fqi.mdp.samples import Numbers
+
+_CLIP = 1e-6, 100
 
 
-class Weigher:
-    """A scheme, built for one run. `every` is its period in steps; None is once per iteration."""
+@dataclass(frozen=True)
+class Weights:
+    """Each of these sums to 1."""
 
-    def __init__(self, part: Part) -> None:
-        # Any scheme takes `every` in its name, whether or not it has such a parameter.
-        arguments = dict(part.arguments)
-        every = arguments.get("every")
-        if "every" in arguments and "every" not in inspect.signature(part.load()).parameters:
-            del arguments["every"]
-        self._part = part
-        self._scheme = dataclasses.replace(part, arguments=arguments).build()
-        if "every" not in part.arguments:
-            every = getattr(self._scheme, "every", None)
-        self.every = (
-            None if every is None else COUNT.integer(f"wscheme {part.name!r}: every", every)
-        )
-
-    def weights(self, ctx: Context) -> Table:
-        """The scheme's weights: checked, 0 at forbidden pairs, and summing to 1."""
-        try:
-            return _normalised(self._scheme(ctx), ctx)
-        except Exception as error:
-            raise self._part.failure(error) from error
-
-    def after_projection(self, ctx: Context) -> None:
-        """Let a scheme with state see the fitted Q."""
-        try:
-            if hasattr(self._scheme, "after_projection"):
-                self._scheme.after_projection(ctx)
-        except Exception as error:
-            raise self._part.failure(error) from error
+    table: Table  # over the pairs
+    validation: Table  # the same, for the population behind the samples
+    masses: list[Numbers]  # over the rows, for each estimator
 
 
-def _normalised(answer: Table | None, ctx: Context) -> Table:
-    allowed = ctx.mdp.allowed
+def ask(scheme: Slot, ctx: Context) -> Numbers:
+    """The scheme's answer, (S, A) or (N,): checked, 0 at forbidden pairs, and summing to 1."""
+    answer = scheme(ctx)
+    with scheme.blamed():
+        weights = _checked(answer, ctx)
+    largest = weights.max()
+    everywhere = ctx.mdp.allowed if weights.ndim == 2 else np.ones_like(weights)
+    weights = weights / largest if largest > 0 else everywhere.astype(np.float64)
+    if ctx.settings.weight_states_only:
+        weights = _by_state(weights, ctx)
+    return read_only(weights / weights.sum())
+
+
+def weigh(answer: Numbers, data: Data, *, relative: bool) -> Weights:
+    """Apply an answer to the data."""
+    if answer.ndim == 1:
+        table = validation = _distribution(data.tabulated(data.batch.weight * answer), data)
+    elif relative and data.samples is not None:
+        table = _distribution(data.distribution * answer, data)
+        validation = _distribution(data.population * answer, data)
+    else:
+        table = validation = answer
+    if data.samples is None:
+        return Weights(table, validation, [table.ravel()[data.pair]] * len(data.shares))
+    factors = answer if answer.ndim == 1 else answer.ravel()[data.pair]
+    if answer.ndim == 2 and not relative:
+        factors = factors / data.distribution.ravel()[data.pair]
+    return Weights(table, validation, [_masses(factors, share) for share in data.shares])
+
+
+def _masses(factors: Numbers, share: Numbers) -> Numbers:
+    """Scale the samples' weights to a mean of 1, clip them, and scale them again."""
+    factors = np.where(share > 0, factors, 0)
+    if largest := factors.max():
+        factors /= largest  # first, as the mean of denormal numbers may be 0
+        factors /= share @ factors
+    masses: Numbers = share * factors.clip(*_CLIP)
+    return masses / masses.sum()  # type: ignore[no-any-return]
+
+
+def _distribution(table: Table, data: Data) -> Table:
+    total = table.sum()
+    return read_only(table / total) if total > 0 else data.distribution
+
+
+def _checked(answer: Numbers | None, ctx: Context) -> Numbers:
+    allowed, batch = ctx.mdp.allowed, ctx.batch
     if answer is None:
         raise ValueError(f"it returned nothing, instead of weights of shape {allowed.shape}")
-    weights: Table = np.where(allowed, real_array("its weights", answer, allowed.shape), 0)
-    largest = weights.max()
-    if not (weights.min() >= 0 and largest < np.inf):
-        bad = int(np.flatnonzero(~((weights >= 0) & (weights < np.inf)))[0])
+    weights = real_array("its weights", answer)
+    if weights.shape == allowed.shape:
+        weights = np.where(allowed, weights, 0)
+    elif weights.shape != batch.state.shape:
         raise ValueError(
-            f"weights must be finite and not negative, but {ctx.mdp._place(bad)} has "
+            f"its weights must have shape {allowed.shape}, not {weights.shape}; "
+            f"or {batch.state.shape}, for the rows of ctx.batch"
+        )
+    if not (weights.min() >= 0 and weights.max() < np.inf):
+        bad = int(np.flatnonzero(~((weights >= 0) & (weights < np.inf)))[0])
+        pair = bad if weights.ndim == 2 else batch.state[bad] * allowed.shape[1] + batch.action[bad]
+        raise ValueError(
+            f"weights must be finite and not negative, but {ctx.mdp._place(pair)} has "
             f"{weights.flat[bad]}"
         )
-    weights = weights / largest if largest > 0 else allowed.astype(np.float64)
-    if ctx.settings.weight_states_only:
-        weights = allowed * weights.sum(axis=1, keepdims=True) / allowed.sum(axis=1, keepdims=True)
-    return read_only(weights / weights.sum())
+    return weights
+
+
+def _by_state(weights: Numbers, ctx: Context) -> Numbers:
+    """Give each pair, or each row, the mean of its state's."""
+    if weights.ndim == 2:
+        allowed = ctx.mdp.allowed
+        return allowed * weights.sum(axis=1, keepdims=True) / allowed.sum(axis=1, keepdims=True)  # type: ignore[no-any-return]
+    state, share = ctx.batch.state, ctx.batch.weight
+    return np.bincount(state, share * weights)[state] / np.bincount(state, share)[state]

@@ -1,8 +1,7 @@
 """Weighting schemes: how much each pair counts in the projection.
 
-A scheme takes the Context and returns non-negative (S, A) weights, at any scale. It is called
-once per iteration, or every `every` gradient steps if it has that attribute. A class is built
-afresh for each run. These follow Fu, Kumar, Soh and Levine (2019), except AveragedAdversary.
+A scheme takes the Context and returns non-negative weights at any scale: (S, A), or one for each
+row of `ctx.batch`. These follow Fu, Kumar, Soh and Levine (2019), except AveragedAdversary.
 """
 
 from collections import deque
@@ -13,11 +12,7 @@ from fqi import dp
 from fqi.checks import COUNT, POSITIVE
 from fqi.fitted.context import Context
 from fqi.mdp import Table
-
-
-def none(ctx: Context) -> Table:
-    """The data's own distribution."""
-    return ctx.data_distribution
+from fqi.mdp.samples import Numbers
 
 
 def uniform(ctx: Context) -> Table:
@@ -45,9 +40,9 @@ def pi_star_proj(ctx: Context) -> Table:
     return ctx.visitation(ctx.q_star_proj)
 
 
-def robust_prioritized(ctx: Context) -> Table:
-    """Weigh each pair by its current Bellman error |Q - Y|."""
-    return np.abs(ctx.q - ctx.target)
+def robust_prioritized(ctx: Context) -> Numbers:
+    """Weigh each sample by its own current Bellman error |Q - y|."""
+    return np.abs(ctx.batch_error)
 
 
 class Buffer:

@@ -1,22 +1,118 @@
 """Transitions that were observed, as opposed to the probabilities that an MDP lists."""
 
-from dataclasses import dataclass
+from typing import Any, NoReturn
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
+
+from fqi.checks import real_array
+from fqi.mdp.record import MDP
+from fqi.mdp.transitions import END
 
 Indices = NDArray[np.int64]
 Numbers = NDArray[np.float64]
 
+UNDEALT = -1  # the estimator of a row that has not been dealt to one
 
-@dataclass(frozen=True, eq=False)
+
 class Samples:
-    """N transitions (s, a, r, s'), each field (N,). A `next_state` of -1 ended its episode."""
+    """Transitions (s, a, r, s'), immutable. Each field has an entry per row: (N,).
+
+    A `next_state` of -1 ended its episode. A row stands for `count` transitions, 1 by default.
+    `a + b` joins two sets, and a slice, a mask or an array of indices picks rows.
+    """
 
     state: Indices
     action: Indices
     reward: Numbers
     next_state: Indices
+    count: Indices
+    _estimator: Indices  # which of an operator's networks learns from the row
+
+    def __init__(
+        self,
+        state: ArrayLike,
+        action: ArrayLike,
+        reward: ArrayLike,
+        next_state: ArrayLike,
+        count: ArrayLike | None = None,
+    ) -> None:
+        rewards = real_array("reward", reward).copy()
+        if rewards.ndim != 1:
+            raise ValueError(f"reward must have an entry per sample, not shape {rewards.shape}")
+        if (bad := np.flatnonzero(~np.isfinite(rewards))).size:
+            raise ValueError(f"sample {bad[0]}: the reward is {rewards[bad[0]]}")
+        size = len(rewards)
+        self._set(
+            state=_whole_numbers("state", state, size, least=0),
+            action=_whole_numbers("action", action, size, least=0),
+            reward=rewards,
+            next_state=_whole_numbers("next_state", next_state, size, least=END),
+            count=_whole_numbers("count", np.ones(size) if count is None else count, size, least=1),
+            _estimator=np.full(size, UNDEALT),
+        )
+
+    def merged(self) -> "Samples":
+        """The same transitions, with a row for each distinct one."""
+        keys = [column for name, column in vars(self).items() if name != "count"]
+        order = np.lexsort(keys[::-1])
+        is_first = np.arange(len(self)) == 0
+        for key in keys:
+            is_first[1:] |= np.diff(key[order]) != 0
+        firsts = np.flatnonzero(is_first)
+        return self[order[firsts]]._with(count=np.add.reduceat(self.count[order], firsts))
 
     def __len__(self) -> int:
         return len(self.state)
+
+    def __getitem__(self, rows: Any) -> "Samples":
+        return self._with(**{name: np.atleast_1d(x[rows]) for name, x in vars(self).items()})
+
+    def __add__(self, other: "Samples") -> "Samples":
+        if not isinstance(other, Samples):
+            return NotImplemented
+        theirs = vars(other)
+        return self._with(**{name: np.append(x, theirs[name]) for name, x in vars(self).items()})
+
+    def __setattr__(self, name: str, value: object) -> NoReturn:
+        raise AttributeError(f"Samples are immutable; to change {name}, make new ones")
+
+    def __repr__(self) -> str:
+        return f"Samples({self.count.sum()} transitions in {len(self)} rows)"
+
+    def _check_against(self, mdp: MDP) -> None:
+        """Refuse what this MDP has no state or action for."""
+        if not len(self):
+            raise ValueError("there are no samples")
+        sizes = {"state": mdp.num_states, "action": mdp.num_actions, "next_state": mdp.num_states}
+        for name, size in sizes.items():
+            column = getattr(self, name)
+            if (bad := np.flatnonzero(column >= size)).size:
+                raise ValueError(
+                    f"sample {bad[0]}: {name} {column[bad[0]]} is past the MDP's last, {size - 1}"
+                )
+        pairs = self.state * mdp.num_actions + self.action
+        if (bad := np.flatnonzero(~mdp.allowed.ravel()[pairs])).size:
+            raise ValueError(f"sample {bad[0]}: {mdp._place(pairs[bad[0]])} is forbidden")
+
+    def _with(self, **columns: NDArray[Any]) -> "Samples":
+        """A copy with these columns changed, and not checked again."""
+        changed = object.__new__(Samples)
+        changed._set(**(vars(self) | columns))
+        return changed
+
+    def _set(self, **columns: NDArray[Any]) -> None:
+        for name, column in columns.items():
+            vars(self)[name] = np.ascontiguousarray(column)
+            vars(self)[name].flags.writeable = False
+
+
+def _whole_numbers(name: str, values: ArrayLike, size: int, *, least: int) -> Indices:
+    numbers = real_array(name, values, (size,))
+    good = (numbers >= least) & (numbers <= 2**40) & (numbers == np.floor(numbers))
+    if (bad := np.flatnonzero(~good)).size:
+        raise ValueError(
+            f"sample {bad[0]}: {name} must be a whole number from {least} to 2**40, "
+            f"not {numbers[bad[0]]:g}"
+        )
+    return numbers.astype(np.int64)

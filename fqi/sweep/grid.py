@@ -1,18 +1,21 @@
 """From several values per setting to a checked job for each combination."""
 
+import functools
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from fqi.fitted.context import random_stream
-from fqi.fitted.plan import Plan, make_plan, solve_env
-from fqi.fitted.projectors import make_projector
+from fqi.fitted.catalog import DATA, DATA_SETTINGS
+from fqi.fitted.learner import make_learner
+from fqi.fitted.parts import Parts
+from fqi.fitted.plan import Cache, Plan, dataset_file, make_plan
 from fqi.fitted.settings import Settings
-from fqi.fitted.weigher import Weigher
+from fqi.registry import Part
 from fqi.sweep.job import Job
-from fqi.sweep.naming import describe, identify_env
+from fqi.sweep.naming import describe, identify_env, identify_file
 
 MAX_RUNS = 100_000
 
@@ -30,24 +33,39 @@ def plan_jobs(values: Mapping[str, Sequence[Any]], out: Path) -> list[Job]:
         Settings(**dict(zip(names, combination, strict=True)))
         for combination in itertools.product(*(values[name] for name in names))
     ]
-    envs = {source: identify_env(source) for source in {str(each.env) for each in grid}}
-    solved, jobs = {}, {}
+    cache: Cache = {}
+    env_identity, file_identity = functools.cache(identify_env), functools.cache(identify_file)
+    jobs = {}
     for settings in grid:
-        problem = settings.env, settings.discount, settings.horizon, settings.ent_wt
-        if problem not in solved:
-            solved[problem] = solve_env(settings)
-        plan = make_plan(settings, solved[problem])
-        name, params = describe(plan, envs[str(settings.env)])
+        files = {"env": env_identity(str(settings.env))}
+        if path := dataset_file(settings.data):
+            files["data"] = file_identity(str(settings.data), path)
+        plan = make_plan(settings, cache)
+        name, params = describe(plan, files)
         if settings.seed == grid[0].seed:
             _try_parts(plan)
         jobs[name] = Job(plan, out / name, params)
+    _warn_of_idle_settings(values, [job.plan.data for job in jobs.values()])
     return list(jobs.values())
 
 
 def _try_parts(plan: Plan) -> None:
     """Build what only building can check: a part's arguments, a user's module, the device."""
-    Weigher(plan.scheme)
+    parts = Parts(plan)
+    if parts.loss and plan.loss.traits is not None:  # a built-in loss checks them when it is called
+        from fqi.fitted.projectors.reference import try_loss
+
+        try_loss(parts.loss)
     if plan.arch.module or plan.settings.device != "cpu":
-        rng = random_stream(plan.settings.seed, "network")
-        with make_projector(plan.settings, plan.mdp, plan.arch, rng):
+        with make_learner(plan, parts):
             pass
+
+
+def _warn_of_idle_settings(given: Iterable[str], sources: Sequence[Part]) -> None:
+    if any(part.traits is None or "minibatches" in part.arguments for part in sources):
+        return
+    for name in given:
+        if name in DATA_SETTINGS and not any(part.has(name) for part in sources):
+            readers = [key for key, entry in DATA.builtins.items() if name in entry.traits]
+            message = f"{name} changes nothing here; it is for --data {' or '.join(readers)}"
+            warnings.warn(message, stacklevel=3)

@@ -5,8 +5,10 @@ not where those files are. Settings at their default are left out, so a new one 
 """
 
 import hashlib
+import itertools
 import json
 import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -36,6 +38,11 @@ def identify_env(source: str) -> Identity:
     path = source_file(source)
     if path is None:
         return _identify(ENVIRONMENTS.resolve(source))
+    return identify_file(source, path)
+
+
+def identify_file(source: str, path: Path) -> Identity:
+    """The identity of a data file."""
     try:
         with path.open("rb") as file:
             return Identity(source, path.name, hashlib.file_digest(file, "sha256").hexdigest()[:16])
@@ -43,9 +50,15 @@ def identify_env(source: str) -> Identity:
         raise ValueError(f"{path}: {error.strerror}") from None
 
 
-def describe(plan: Plan, env: Identity) -> tuple[str, dict[str, Any]]:
-    """The name of a run's folder, and every setting with the value that the run really uses."""
-    named = {"env": env} | {setting: _identify(part) for setting, part in plan.parts.items()}
+def describe(plan: Plan, files: Mapping[str, Identity]) -> tuple[str, dict[str, Any]]:
+    """The name of a run's folder, and every setting with the value that the run really uses.
+
+    `files` identifies the env, and the data if it is a file.
+    """
+    named = {
+        setting: _joined([_identify(part) for part in parts])
+        for setting, parts in itertools.groupby(plan.parts, lambda part: part.kind)
+    } | dict(files)
     digests = {setting + DIGEST_SUFFIX: it.digest for setting, it in named.items() if it.digest}
     given = {name: getattr(plan.settings, name) for name in _DEFAULTS} | {"arch": plan.arch.name}
     asked = given | {setting: it.short_name for setting, it in named.items()}
@@ -59,6 +72,15 @@ def describe(plan: Plan, env: Identity) -> tuple[str, dict[str, Any]]:
     params = given | {setting: it.name for setting, it in named.items()} | digests
     params |= {"discount": plan.mdp.discount, "horizon": plan.mdp.horizon, "backend": plan.backend}
     return f"{slug.lstrip('.')[:_SLUG_LENGTH]}-{fingerprint.hexdigest()[:10]}", params
+
+
+def _joined(several: Sequence[Identity]) -> Identity:
+    """One identity for a setting with several parts, as `diagnostic` has."""
+    digests = "".join(each.digest or "" for each in several)
+    if len(several) > 1 and digests:
+        digests = hashlib.sha256(digests.encode()).hexdigest()[:16]
+    names, short_names = ([getattr(x, name) for x in several] for name in ("name", "short_name"))
+    return Identity(" ".join(names), " ".join(short_names), digests or None)
 
 
 def _identify(part: Part) -> Identity:

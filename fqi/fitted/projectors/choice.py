@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -10,39 +11,54 @@ from fqi.fitted.projectors.base import Projector
 from fqi.fitted.projectors.fused import FusedProjector
 from fqi.fitted.projectors.least_squares import LeastSquaresProjector
 from fqi.fitted.settings import Settings
-from fqi.mdp import MDP
+from fqi.fitted.slot import Slot
+from fqi.registry import Part
+
+if TYPE_CHECKING:
+    from fqi.fitted.plan import Plan
 
 
-def choose_backend(settings: Settings, arch: Architecture) -> str:
-    """ "fused" or "torch"; or "numpy" for lstsq, which takes no gradient steps."""
+def choose_backend(settings: Settings, arch: Architecture, loss: Part) -> str:
+    """The backend's name: fused or torch; or numpy for lstsq, which takes no gradient steps."""
+    needs_torch = {}
+    if settings.device != "cpu":
+        needs_torch["device"] = settings.device
+    if not is_squared_error(loss):
+        needs_torch["loss"] = loss.name
     if settings.optimizer == "lstsq":
         if not arch.is_linear:
             raise ValueError(f"optimizer 'lstsq' needs arch tabular or linear, not {arch.name!r}")
-        if settings.device != "cpu":
-            raise ValueError(f"optimizer 'lstsq' runs on device 'cpu', not {settings.device!r}")
+        for name, value in needs_torch.items():
+            wanted = "cpu" if name == "device" else "mse"
+            raise ValueError(f"optimizer 'lstsq' needs {name} {wanted!r}, not {value!r}")
         return "numpy"
-    needs_torch = {"arch": arch.module and arch.name, "device": settings.device}
-    needs_torch = {name: x for name, x in needs_torch.items() if x and x != "cpu"}
+    if arch.module:
+        needs_torch["arch"] = arch.name
     if needs_torch and settings.backend == "fused":
         name, value = needs_torch.popitem()
         raise ValueError(f"{name} {value!r} needs backend 'torch' or 'auto', not 'fused'")
     return "torch" if needs_torch or settings.backend == "torch" else "fused"
 
 
+def is_squared_error(loss: Part) -> bool:
+    """Whether it is fqi.losses.mse, by name or in person. Finding out imports nothing."""
+    source = loss.source
+    location = source if isinstance(source, str) else f"{source.__module__}:{loss.name}"
+    return location == "fqi.losses:mse" and not loss.arguments
+
+
 @contextmanager
 def make_projector(
-    settings: Settings, mdp: MDP, arch: Architecture, rng: np.random.Generator
+    plan: "Plan", rng: np.random.Generator, loss: Slot | None = None
 ) -> Iterator[Projector]:
     """A freshly initialised projector. Torch is imported only if it is the backend."""
-    backend = choose_backend(settings, arch)
-    if backend == "numpy":
+    mdp, arch, settings = plan.mdp, plan.arch, plan.settings
+    if plan.backend == "numpy":
         yield LeastSquaresProjector(mdp, arch, rng)
-    elif backend == "fused":
+    elif plan.backend == "fused":
         yield FusedProjector(mdp, arch, rng, optimizer=settings.optimizer, lr=settings.lr)
     else:
         from fqi.fitted.projectors.reference import TorchProjector, one_thread
 
         with one_thread():
-            yield TorchProjector(
-                mdp, arch, rng, optimizer=settings.optimizer, lr=settings.lr, device=settings.device
-            )
+            yield TorchProjector(mdp, arch, rng, settings, loss)

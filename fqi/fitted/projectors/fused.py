@@ -8,15 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fqi import _core
-from fqi.checks import real_array
 from fqi.fitted.architecture import Architecture, Parameters
-from fqi.fitted.projectors.base import feature_matrix
-from fqi.fitted.stopping import Monitor
+from fqi.fitted.projectors.base import Batch, Monitor, feature_matrix
 from fqi.mdp import MDP, Table
+from fqi.mdp.samples import Indices
 
 
 class FusedProjector:
-    """A float32 table, linear map or ReLU MLP, with Adam or SGD."""
+    """A float32 table, linear map or ReLU MLP, under squared error, with Adam or SGD."""
 
     def __init__(
         self, mdp: MDP, arch: Architecture, rng: np.random.Generator, *, optimizer: str, lr: float
@@ -32,9 +31,14 @@ class FusedProjector:
                 view[...] = parameters[name]
             self._network.write_layer(layer, matrix)
 
-    def fit(self, target: Table, weights: Table, steps: int, monitor: Monitor) -> None:
-        target = real_array("target", target, self._shape)
-        self._network.fit(target, real_array("weights", weights, self._shape), steps, monitor)
+    def fit(self, batch: Batch, steps: int, monitor: Monitor, draws: Indices | None = None) -> None:
+        self._network.fit(batch, steps, monitor, draws)
+
+    def save(self) -> None:
+        self._network.save()
+
+    def restore(self) -> None:
+        self._network.restore()
 
     def q(self) -> Table:
         return self._output(len(self._widths) - 2)

@@ -12,9 +12,11 @@ from torch import Tensor, nn
 
 from fqi import losses, networks
 from fqi.fitted.architecture import Architecture, Parameters
-from fqi.fitted.projectors.base import feature_matrix
-from fqi.fitted.stopping import Monitor
+from fqi.fitted.projectors.base import Batch, Monitor, feature_matrix
+from fqi.fitted.settings import Settings
+from fqi.fitted.slot import Slot
 from fqi.mdp import MDP, Table
+from fqi.mdp.samples import Indices
 from fqi.registry import Part
 
 _OPTIMIZERS = {"adam": torch.optim.Adam, "sgd": torch.optim.SGD}
@@ -22,25 +24,29 @@ _ONE_HOT_ENTRIES = 2**22  # the most that a user's module is given at once
 
 
 class TorchProjector:
-    """A module that maps (B, D) features to (B, A) values, with Adam or SGD."""
+    """A module that maps (B, D) features to (B, A) values, with Adam or SGD.
+
+    Without a `loss`, it is the squared error.
+    """
 
     def __init__(
         self,
         mdp: MDP,
         arch: Architecture,
         rng: np.random.Generator,
-        *,
-        optimizer: str,
-        lr: float,
-        device: str,
+        settings: Settings,
+        loss: Slot | None = None,
     ) -> None:
-        self._arch, self._device = arch, checked_device(device)
+        self._arch, self._loss, self._device = arch, loss, checked_device(settings.device)
         self._shape = mdp.num_states, mdp.num_actions
         self._features = arch.features(mdp)
         one_hot = self._features is None
         inputs = np.arange(mdp.num_states) if self._features is None else self._features
         self._inputs = torch.tensor(inputs, device=self._device)
         self._expand = one_hot and arch.module is not None
+        limit = max(1, _ONE_HOT_ENTRIES // mdp.num_states)
+        self._states_at_once = limit if self._expand else mdp.num_states
+        self._forbidden = torch.tensor(~mdp.allowed, device=self._device)
         self._rng = rng
         with self._own_randomness():
             if arch.module:
@@ -49,30 +55,34 @@ class TorchProjector:
                 self.module = networks.relu_network(arch.draw(mdp, rng), one_hot=one_hot)
             self.module.to(self._device, torch.float32)
             self.q()  # checks the output's shape, and gives lazy modules their parameters
-        self._optimizer = _OPTIMIZERS[optimizer](self.module.parameters(), lr=lr)
+        self._optimizer = _OPTIMIZERS[settings.optimizer](self.module.parameters(), lr=settings.lr)
 
-    def fit(self, target: Table, weights: Table, steps: int, monitor: Monitor) -> None:
-        y, w = (
-            torch.tensor(x, dtype=torch.float32, device=self._device) for x in (target, weights)
-        )
+    def fit(self, batch: Batch, steps: int, monitor: Monitor, draws: Indices | None = None) -> None:
+        chunks = self._chunks(batch) if draws is None else []
         self.module.train()
         with torch.enable_grad(), self._own_randomness():
-            for _ in range(steps):
+            for step in range(steps):
+                if draws is not None:
+                    chunks = self._chunks(Batch._make(column[draws[step]] for column in batch))
                 self._optimizer.zero_grad()
-                total = 0.0
-                for rows, q in self._forward():
-                    loss = (w[rows] * losses.mse(q, y[rows])).sum()
-                    loss.backward()  # type: ignore[no-untyped-call]
-                    total += loss.item()
+                total = sum(self._backward(*chunk) for chunk in chunks)
                 self._optimizer.step()
                 monitor.record(total)
                 if monitor.stopped:
                     break
 
+    def save(self) -> None:
+        self._saved = copy.deepcopy((self.module.state_dict(), self._optimizer.state_dict()))
+
+    def restore(self) -> None:
+        parameters, optimizer = copy.deepcopy(self._saved)
+        self.module.load_state_dict(parameters)
+        self._optimizer.load_state_dict(optimizer)
+
     def q(self) -> Table:
         self.module.eval()
         with torch.no_grad():
-            return _joined([q for _, q in self._forward()])
+            return _joined([self._forward(x) for x in self._inputs.split(self._states_at_once)])
 
     def hidden(self) -> Any:
         if self._arch.is_linear:
@@ -88,20 +98,43 @@ class TorchProjector:
     def parameters(self) -> Parameters:
         return {name: x.numpy(force=True).copy() for name, x in self.module.state_dict().items()}
 
-    def _forward(self) -> Iterator[tuple[slice, Tensor]]:
-        """Q on every state: at once, unless one-hot rows have to be written out."""
+    def _chunks(self, batch: Batch) -> list[list[Tensor]]:
+        """The arguments of `_backward`. Each state goes through the module once."""
+        states, row = np.unique(batch.state, return_inverse=True)
+        chunks = []
+        for first in range(0, len(states), self._states_at_once):
+            here = (row >= first) & (row < first + self._states_at_once)
+            arrays = (
+                states[first : first + self._states_at_once],
+                row[here] - first,
+                batch.action[here],
+                batch.target[here].astype(np.float32),
+                batch.weight[here].astype(np.float32),
+            )
+            chunks.append([torch.as_tensor(array, device=self._device) for array in arrays])
+        return chunks
+
+    def _backward(self, states: Tensor, row: Tensor, a: Tensor, y: Tensor, w: Tensor) -> float:
+        """Add the gradient of these samples' weighted loss, and return that loss."""
+        q = self._forward(self._inputs[states])
+        if self._loss is None:
+            per_sample = losses.mse(q[row, a], y)
+        else:
+            allowed_q = q.masked_fill(self._forbidden[states], -torch.inf)
+            per_sample = _per_sample(self._loss, q[row, a], y.clone(), allowed_q[row])
+        loss = (w * per_sample).sum()
+        loss.backward()  # type: ignore[no-untyped-call]
+        return loss.item()
+
+    def _forward(self, x: Tensor) -> Tensor:
         num_states, num_actions = self._shape
-        size = max(1, _ONE_HOT_ENTRIES // num_states) if self._expand else num_states
-        for first in range(0, num_states, size):
-            rows = slice(first, first + size)
-            x = self._inputs[rows]
-            q = self.module(nn.functional.one_hot(x, num_states).float() if self._expand else x)
-            if not isinstance(q, Tensor) or q.shape != (len(x), num_actions):
-                got = tuple(q.shape) if isinstance(q, Tensor) else type(q).__name__
-                raise ValueError(
-                    f"arch {self._arch.name!r} must return shape {(len(x), num_actions)}, not {got}"
-                )
-            yield rows, q
+        q = self.module(nn.functional.one_hot(x, num_states).float() if self._expand else x)
+        if not isinstance(q, Tensor) or q.shape != (len(x), num_actions):
+            got = tuple(q.shape) if isinstance(q, Tensor) else type(q).__name__
+            raise ValueError(
+                f"arch {self._arch.name!r} must return shape {(len(x), num_actions)}, not {got}"
+            )
+        return q
 
     @contextmanager
     def _own_randomness(self) -> Iterator[None]:
@@ -148,6 +181,24 @@ def _users_module(part: Part, num_features: int, num_actions: int) -> nn.Module:
     if not isinstance(module, nn.Module):
         raise ValueError(f"arch {part.name!r} returned {type(module).__name__}, not an nn.Module")
     return module
+
+
+def try_loss(loss: Slot) -> None:
+    """Call the loss on one sample."""
+    q = torch.zeros(1, 1, requires_grad=True)
+    _per_sample(loss, q[:, 0], torch.zeros(1), q)
+
+
+def _per_sample(loss: Slot, prediction: Tensor, target: Tensor, q: Tensor) -> Tensor:
+    """A loss gets the values of all actions only if it has a parameter `q`."""
+    with loss.blamed():
+        answer = loss.instance(prediction, target, **({"q": q} if loss.takes("q") else {}))
+        if not isinstance(answer, Tensor) or answer.shape != prediction.shape:
+            got = tuple(answer.shape) if isinstance(answer, Tensor) else type(answer).__name__
+            raise ValueError(f"it must return a tensor with one value per sample, not {got}")
+        if not answer.requires_grad:
+            raise ValueError("its result has no gradient; compute it from the prediction, in torch")
+    return answer
 
 
 def _joined(chunks: list[Tensor]) -> NDArray[np.float64]:

@@ -1,0 +1,83 @@
+"""Features for any MDP: what the network sees of a state, whatever the dynamics are."""
+
+import copy
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fqi.checks import COUNT
+from fqi.envs.building import environment_rng, random_features
+from fqi.mdp import MDP
+from fqi.mdp.matrix import transition_matrix
+from fqi.registry import Entry, Part, Registry
+
+_MAX_ENTRIES = 10**8
+_SMOOTHING_ROUNDS = 10
+
+FEATURES = Registry(
+    "features",
+    "fqi.features",
+    {
+        "own": Entry("fqi.envs.features:own", "the MDP's own; one-hot if it has none"),
+        "onehot": Entry("fqi.envs.features:one_hot", "one per state"),
+        "random": Entry("fqi.envs.features:random", "uniform on [-1, 1]: random(size=16, seed=0)"),
+        "smooth": Entry(
+            "fqi.envs.features:smooth", "alike for neighbours: smooth(size=16, seed=0)"
+        ),
+    },
+)
+
+
+def with_features(mdp: MDP, part: Part) -> MDP:
+    """The MDP with the (S, D) features that the part makes for it."""
+    features = part.call(mdp)
+    if features is mdp.features and part.traits is not None:
+        return mdp
+    if features is None and part.traits is not None:
+        bare = copy.copy(mdp)
+        bare._set(features=None)
+        return bare
+    try:
+        if features is None:
+            raise ValueError(f"it returned nothing, instead of shape ({mdp.num_states}, D)")
+        return mdp.replace(features=features)
+    except ValueError as error:
+        raise part.failure(error) from None
+
+
+def own(mdp: MDP) -> NDArray[np.float32] | None:
+    """Whatever the MDP came with."""
+    return mdp.features
+
+
+def one_hot(mdp: MDP) -> None:
+    """None stands for one-hot, which is never written out."""
+    return None
+
+
+def random(mdp: MDP, *, size: int = 16, seed: int = 0) -> NDArray[np.float64]:
+    """Uniform on [-1, 1], so that nothing carries over from a state to its neighbours."""
+    return random_features(mdp.num_states, _checked_size(mdp, size), environment_rng(seed))
+
+
+def smooth(mdp: MDP, *, size: int = 16, seed: int = 0) -> NDArray[np.float64]:
+    """Gaussian, then averaged ten times over each state's successors under the uniform policy."""
+    from scipy import sparse
+
+    num_states, num_actions = mdp.rewards.shape
+    features = environment_rng(seed).normal(size=(num_states, _checked_size(mdp, size)))
+    over_actions = sparse.kron(sparse.eye_array(num_states), np.ones((1, num_actions)), "csr")
+    successors = over_actions @ transition_matrix(mdp)
+    total = successors.sum(axis=1)[:, None]
+    for _ in range(_SMOOTHING_ROUNDS):  # a state without successors keeps its own
+        np.divide(successors @ features, total, out=features, where=total > 0)
+    return features
+
+
+def _checked_size(mdp: MDP, size: int) -> int:
+    size = COUNT.integer("size", size)
+    if size * mdp.num_states > _MAX_ENTRIES:
+        raise ValueError(
+            f"{size:,} features for {mdp.num_states:,} states pass the limit of {_MAX_ENTRIES:,} in all"
+        )
+    return size

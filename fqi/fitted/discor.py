@@ -1,0 +1,85 @@
+"""DisCor (Kumar, Gupta and Levine, 2020): trust a target less, the more error lies behind it.
+
+    w_k ∝ exp(-γ P^π Δ_{k-1} / τ)
+    Δ_k = |Q_k - Y_k| + γ P^π Δ_{k-1}
+
+π is the policy that made the target, and τ follows the mean of Δ over the data.
+"""
+
+import numpy as np
+
+from fqi.checks import FRACTION, POSITIVE
+from fqi.fitted.context import Context
+from fqi.fitted.projectors import Monitor
+from fqi.fitted.projectors.fused import FusedProjector
+from fqi.fitted.side_network import WIDTH, side_network
+from fqi.mdp import Table
+from fqi.mdp.samples import Numbers
+
+
+class DisCor:
+    """Δ is an exact table."""
+
+    relative = True
+
+    def __init__(self, temperature: float = 10.0, rate: float = 0.005) -> None:
+        self._temperature = POSITIVE.number("temperature", temperature)
+        self._rate = FRACTION.number("rate", rate)
+        self._delta: Table | float = 0.0
+
+    def __call__(self, ctx: Context) -> Numbers:
+        inherited = self._inherited(ctx)
+        least = inherited[ctx.mdp.allowed].min() if inherited.ndim == 2 else inherited.min()
+        return np.exp(-np.maximum(inherited - least, 0) / self._temperature)  # type: ignore[no-any-return]
+
+    def after_projection(self, ctx: Context) -> None:
+        self._delta = self._next_delta(ctx)
+        mean = float((ctx.data_distribution * self._delta).sum())
+        self._temperature = max(self._temperature + self._rate * (mean - self._temperature), 1e-12)
+        ctx.logger.record_tabular("discor_delta_mean", mean)
+        ctx.logger.record_tabular("discor_temperature", self._temperature)
+
+    def _onward(self, ctx: Context) -> Numbers:
+        """γ ⟨π, Δ⟩ in each state."""
+        return ctx.mdp.discount * (ctx.policy(ctx.previous_q) * self._delta).sum(axis=1)  # type: ignore[no-any-return]
+
+    def _inherited(self, ctx: Context) -> Numbers:
+        return ctx.expect(self._onward(ctx))
+
+    def _next_delta(self, ctx: Context) -> Table:
+        return np.abs(ctx.q - ctx.target) + self._inherited(ctx)
+
+
+class OracleDisCor(DisCor):
+    """Δ is the true error |Q - Q*|, which the exact table only bounds."""
+
+    def __call__(self, ctx: Context) -> Numbers:
+        if ctx.iteration == ctx.fit_step == 0:
+            self._delta = self._next_delta(ctx)
+        return super().__call__(ctx)
+
+    def _next_delta(self, ctx: Context) -> Table:
+        return np.abs(ctx.error)
+
+
+class LearnedDisCor(DisCor):
+    """Δ is a network one layer deeper than Q's, fitted to the same data after each projection.
+
+    With samples it sees only their errors and successors, as an agent without a model would.
+    """
+
+    _network: FusedProjector | None = None
+
+    def _inherited(self, ctx: Context) -> Numbers:
+        if ctx.samples is None:
+            return super()._inherited(ctx)[ctx.batch.state, ctx.batch.action]
+        return np.append(self._onward(ctx), 0)[ctx.samples.next_state]
+
+    def _next_delta(self, ctx: Context) -> Table:
+        if self._network is None:
+            arch = ctx._plan.arch
+            hidden = (WIDTH, WIDTH) if arch.module else arch.hidden
+            self._network = side_network(ctx, hidden + (hidden[-1:] or (WIDTH,)))
+        batch = ctx.batch._replace(target=np.abs(ctx.batch_error) + self._inherited(ctx))
+        self._network.fit(batch, ctx.settings.max_project_steps, Monitor())
+        return self._network.q().clip(0, None)
