@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
+from fqi.envs.origin import reading
 from fqi.envs.suite import ENVIRONMENTS
 from fqi.mdp import MDP, read_npz
 
@@ -20,7 +21,8 @@ def load_mdp(source: Source, discount: float | None = None, horizon: int | None 
     if isinstance(source, MDP):
         mdp = source
     elif path := source_file(source):
-        mdp = _READERS[path.suffix.lower()](path)
+        with reading(path):
+            mdp = _READERS[path.suffix.lower()](path)
     else:
         part = ENVIRONMENTS.resolve(source)
         mdp = part.call()

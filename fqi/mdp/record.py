@@ -12,16 +12,15 @@ from numpy.typing import ArrayLike, NDArray
 
 from fqi import _core
 from fqi.checks import COUNT, FRACTION, Interval, real_array
-from fqi.files import replacing
+from fqi.mdp.archive import write_archive
 from fqi.mdp.arrays import list_transitions
-from fqi.mdp.transitions import Transitions, normaliser, sparse_rows
+from fqi.mdp.transitions import Transitions, check_size, normaliser, sparse_rows
 
 Table = NDArray[np.float64]  # one number per pair: (S, A)
 
 FORMAT_VERSION = 1
 DEFAULT_DISCOUNT, DEFAULT_HORIZON = 0.95, 100
 DISCOUNTS, HORIZONS = FRACTION, Interval(1, 10**6)
-MAX_PAIRS = 10**8
 
 
 class MDP:
@@ -135,8 +134,7 @@ class MDP:
             **self._stated,
             **{name: getattr(self, name) for name in optional if getattr(self, name) is not None},
         }
-        with replacing(Path(path)) as file:
-            np.savez_compressed(file, **arrays)
+        write_archive(path, arrays)
 
     @cached_property
     def reachable(self) -> NDArray[np.bool_]:
@@ -223,8 +221,7 @@ def _label(names: tuple[str, ...] | None, index: int) -> str:
 
 
 def _checked_table(reward: ArrayLike) -> Table:
-    if isinstance(reward, np.ndarray) and reward.size > MAX_PAIRS:
-        raise ValueError(f"the MDP has {reward.size:,} pairs, and the limit is {MAX_PAIRS:,}")
+    check_size("pairs", getattr(reward, "size", 0))
     rewards = real_array("reward", reward)
     if rewards.ndim != 2 or not rewards.size:
         raise ValueError(f"reward must have shape (states, actions), not {rewards.shape}")

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -10,9 +11,12 @@ from numpy.typing import ArrayLike, NDArray
 from fqi.checks import real_array
 
 END = -1  # the successor that ends an episode
+MAX_SIZE = 10**8  # of pairs and of transitions, so that an index of either fits in int32
 
 # How far a distribution's sum may be from 1 before it is renormalised, warned of, and refused.
 _RENORMALISE, _WARN, _REFUSE = 1e-12, 1e-6, 1e-2 + 1e-12
+
+_Numbers = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
@@ -26,15 +30,33 @@ class Transitions:
 
     def listed(self, num_actions: int) -> dict[str, NDArray[np.generic]]:
         """The arguments that `sparse_rows` would turn into these rows."""
-        rows = np.repeat(np.arange(self.end_prob.size), np.diff(self.row_start))
-        ending = np.flatnonzero(self.end_prob)
-        state, action = np.divmod(np.concatenate([rows, ending]), num_actions)
+        pairs = np.arange(self.end_prob.size, dtype=np.int32)
+        ending = pairs[self.end_prob > 0]
+        state, action = np.divmod(
+            np.concatenate([np.repeat(pairs, np.diff(self.row_start)), ending]), num_actions
+        )
         return {
-            "state": state.astype(np.int32),
-            "action": action.astype(np.int32),
+            "state": state,
+            "action": action,
             "next_state": np.concatenate([self.successor, np.full(ending.size, END, np.int32)]),
             "prob": np.concatenate([self.prob, self.end_prob[ending]]),
         }
+
+    def probability(self, pair: NDArray[np.integer], successor: NDArray[np.integer]) -> _Numbers:
+        """The probability that each pair leads to its successor, which may be END."""
+        from scipy import sparse
+
+        matrix = sparse.csr_array(
+            (self.prob, self.successor, self.row_start), shape=(self.end_prob.size, MAX_SIZE)
+        )
+        moving: _Numbers = matrix[pair, successor]
+        return np.where(successor == END, self.end_prob[pair], moving)
+
+
+def check_size(what: str, count: int) -> None:
+    """Refuse too many pairs or transitions. Call it before allocating anything for them."""
+    if count > MAX_SIZE:
+        raise ValueError(f"there are {count:,} {what}, and the limit is {MAX_SIZE:,}")
 
 
 def sparse_rows(
@@ -50,39 +72,74 @@ def sparse_rows(
 
     `place` describes the pair of a row, for messages.
     """
+    num_states = len(allowed)
+    matrix = _checked_matrix(state, action, next_state, prob, allowed=allowed, place=place)
+    # From here on the matrix changes in place: a copy of it would set the peak of memory.
+    if not allowed.all():
+        matrix.data[np.repeat(~allowed.ravel(), np.diff(matrix.indptr))] = 0
+    sums = np.where(allowed.ravel(), matrix @ np.ones(num_states + 1), 1.0)
+    divisor = normaliser(sums, lambda i: f"{place(i)}: the probabilities")
+    if (divisor != 1).any():
+        matrix.data /= np.repeat(divisor, np.diff(matrix.indptr))
+    end_prob = matrix @ (np.arange(num_states + 1) == num_states)
+    matrix.data[matrix.indices == num_states] = 0
+    matrix.eliminate_zeros()
+    successor = matrix.indices.astype(np.int32, copy=False)
+    return Transitions(matrix.indptr.astype(np.int64), successor, matrix.data, end_prob)
+
+
+def _checked_matrix(
+    state: ArrayLike,
+    action: ArrayLike,
+    next_state: ArrayLike,
+    prob: ArrayLike,
+    *,
+    allowed: NDArray[np.bool_],
+    place: Callable[[int], str],
+) -> Any:
+    """A new CSR matrix of shape (S * A, S + 1), whose last column is the end of the episode."""
     from scipy import sparse
 
     num_states, num_actions = allowed.shape
+    check_size("transitions", getattr(prob, "size", 0))
     prob = real_array("prob", prob)
     if prob.ndim != 1:
         raise ValueError(f"prob must have one entry per transition, not shape {prob.shape}")
-    row = _indices("state", state, prob.size, num_states).astype(np.int64) * num_actions
-    row += _indices("action", action, prob.size, num_actions).astype(np.int64)
+    row = _indices("state", state, prob.size, num_states) * num_actions
+    row += _indices("action", action, prob.size, num_actions)
     successor = _whole_numbers("next_state", next_state, prob.size)
     if (bad := np.flatnonzero((successor < END) | (successor >= num_states))).size:
         raise ValueError(
             f"{place(row[bad[0]])}: next state {successor[bad[0]]} is out of range; "
             f"states run from 0 to {num_states - 1}, and {END} ends the episode"
         )
-    successor = successor.astype(np.int32, copy=False)
-    used = allowed.ravel()[row] & (prob != 0)
-    if not used.all():
-        row, successor, prob = row[used], successor[used], prob[used]
-    if (bad := np.flatnonzero(~(np.isfinite(prob) & (prob > 0)))).size:
+    bad = np.flatnonzero(~(np.isfinite(prob) & (prob >= 0)))
+    if (bad := bad[allowed.ravel()[row[bad]]]).size:
         raise ValueError(f"{place(row[bad[0]])}: {prob[bad[0]]} is not a probability")
+    column = successor.astype(np.int32)
+    column[column == END] = num_states
+    return sparse.csr_array((prob, (row, column)), shape=(allowed.size, num_states + 1))
 
-    sums = np.where(allowed.ravel(), np.bincount(row, prob, allowed.size), 1.0)
-    divisor = normaliser(sums, lambda i: f"{place(i)}: the probabilities")
-    ends = successor == END
-    end_prob = np.bincount(row[ends], prob[ends], allowed.size) / divisor
-    if ends.any():
-        row, successor, prob = row[~ends], successor[~ends], prob[~ends]
-    matrix = sparse.csr_array((prob, (row, successor)), shape=(allowed.size, num_states))
-    if (divisor != 1).any():
-        matrix.data /= np.repeat(divisor, np.diff(matrix.indptr))
-    return Transitions(
-        matrix.indptr.astype(np.int64), matrix.indices.astype(np.int32), matrix.data, end_prob
-    )
+
+def expected_rewards(
+    pair: NDArray[np.integer], prob: _Numbers, reward: _Numbers, shape: tuple[int, int]
+) -> _Numbers:
+    """The (S, A) expectation of a reward per transition, whose pair is s * A + a.
+
+    A pair without transitions is forbidden. Faulty probabilities are left for the MDP to report.
+    """
+    num_pairs = shape[0] * shape[1]
+    check_size("pairs", num_pairs)
+    mass, total, listed = np.zeros(num_pairs), np.zeros(num_pairs), np.zeros(num_pairs, dtype=bool)
+    possible = np.isfinite(prob) & (prob > 0)
+    weighted = np.where(possible, prob, 0)
+    with np.errstate(over="ignore", invalid="ignore"):
+        np.add.at(mass, pair, weighted)
+        np.add.at(total, pair, np.multiply(weighted, reward, out=weighted, where=possible))
+        np.divide(total, mass, out=total, where=mass > 0)
+    listed[pair] = True
+    total[~listed] = -np.inf
+    return total.reshape(shape)
 
 
 def normaliser(sums: NDArray[np.float64], subject: Callable[[int], str]) -> NDArray[np.float64]:
@@ -109,11 +166,11 @@ def _whole_numbers(name: str, values: ArrayLike, count: int) -> NDArray[np.integ
     return numbers.astype(np.int64)
 
 
-def _indices(name: str, values: ArrayLike, count: int, limit: int) -> NDArray[np.integer]:
+def _indices(name: str, values: ArrayLike, count: int, limit: int) -> NDArray[np.int32]:
     array = _whole_numbers(name, values, count)
     if (bad := np.flatnonzero((array < 0) | (array >= limit))).size:
         raise ValueError(
             f"transition {bad[0]}: {name} {array[bad[0]]} is out of range; "
             f"by the shape of reward, {name}s run from 0 to {limit - 1}"
         )
-    return array
+    return array.astype(np.int32, copy=False)

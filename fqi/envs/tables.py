@@ -1,0 +1,169 @@
+"""Reading a table of transitions as people save it, for MDPs and for data sets alike.
+
+The file is read a block of rows at a time, and each distinct name is kept once, so memory is a
+few numbers per row.
+"""
+
+import csv
+import itertools
+from array import array
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TextIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fqi.envs.cells import FLAGS, DecimalMarks, integer_in, name_in, numbers_in
+from fqi.envs.headers import Header, find_header, match_columns
+from fqi.envs.text import open_text
+from fqi.mdp.samples import Numbers
+from fqi.mdp.transitions import check_size
+
+NUMBER_COLUMNS = ("probability", "reward")
+
+_BLOCK_ROWS = 512  # more would only keep the garbage collector busy
+
+Mask = NDArray[np.bool_]
+
+
+@dataclass(frozen=True)
+class Labels:
+    """A column of names or integers: row i holds `texts[codes[i]]`."""
+
+    texts: list[str]
+    codes: NDArray[np.integer]
+
+    def __getitem__(self, row: int) -> str:
+        return self.texts[int(self.codes[row])]
+
+    def where(self, holds: Callable[[str], bool]) -> Mask:
+        """The rows for whose text `holds` is true."""
+        of_text: Mask = np.array([holds(text) for text in self.texts], dtype=bool)
+        return of_text[self.codes]
+
+    def lookup(self, index_of: Callable[[str], int]) -> NDArray[np.int32]:
+        """The index that each row's text stands for."""
+        of_text: NDArray[np.int32] = np.array([index_of(text) for text in self.texts], np.int32)
+        return of_text[self.codes]
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A table's columns under their full names. `place` says where a row is, for messages."""
+
+    labels: dict[str, Labels]
+    numbers: dict[str, Numbers]
+    place: Callable[[int], str]
+
+    def refuse(self, bad: Mask, cause: Callable[[int], str]) -> None:
+        """Raise an error for the first bad row, if there is one."""
+        if bad.any():
+            row = int(bad.argmax())
+            raise ValueError(f"{self.place(row)}: {cause(row)}")
+
+    def endings(self) -> Mask:
+        """Which rows are done. Only they may leave their next state out."""
+        for column in ("state", "action"):
+            self._refuse_empty(column, "")
+        if not (flags := self.labels.get("done")):
+            done = np.zeros(len(self.labels["state"].codes), dtype=bool)
+        else:
+            self.refuse(
+                flags.where(lambda text: _flag(text) is None),
+                lambda row: f"done must be true or false, or 1 or 0, not {flags[row]!r}",
+            )
+            done = flags.where(lambda text: bool(_flag(text)))
+        self._refuse_empty("next_state", "; to end the episode, write -1 or set done", ~done)
+        return done
+
+    def _refuse_empty(self, column: str, advice: str, among: Mask | bool = True) -> None:
+        if "" in self.labels[column].texts:
+            empty = self.labels[column].where(lambda text: not text)
+            self.refuse(empty & among, lambda _: f"the {column} is empty{advice}")
+
+
+def _flag(text: str) -> bool | None:
+    number = integer_in(text)
+    return FLAGS.get(text.lower() if number is None else str(number))
+
+
+def read_table(path: Path, required: Sequence[str], optional: Sequence[str]) -> Rows:
+    """Read these columns, and ignore any others."""
+    with open_text(path) as file:
+        header = find_header(file, required)
+        if header is None:
+            cause = "no header was found" if path.stat().st_size else "it is empty"
+            raise ValueError(f"{cause}; a table starts with a line such as {','.join(required)}")
+        try:
+            positions = match_columns(header.titles, required, optional)
+        except ValueError as error:
+            raise ValueError(f"line {header.line}: {error}") from None
+        return _read_columns(file, header, positions)
+
+
+def _read_columns(file: TextIO, header: Header, positions: dict[str, int]) -> Rows:
+    marks, all_lines = DecimalMarks(header.separator), array("I")
+    numbers = {column: array("d") for column in positions if column in NUMBER_COLUMNS}
+    codes = {column: array("i") for column in positions if column not in NUMBER_COLUMNS}
+    seen: dict[str, dict[str, int]] = {c: defaultdict(itertools.count().__next__) for c in codes}
+    for rows, lines in _blocks(file, header):
+        all_lines.extend(lines)
+        check_size("transitions", len(all_lines))
+        for column, position in positions.items():
+            cells = [row[position] for row in rows]
+            if column in codes:
+                codes[column].extend(map(seen[column].__getitem__, cells))
+            else:
+                numbers[column].frombytes(_checked_numbers(column, cells, lines).tobytes())
+                marks.watch(cells, lines)
+    if not all_lines:
+        raise ValueError(f"line {header.line}: there are no transitions below the header")
+    marks.refuse_doubts()
+    return Rows(
+        {c: Labels([name_in(cell) for cell in seen[c]], np.asarray(codes[c])) for c in codes},
+        {column: np.asarray(values) for column, values in numbers.items()},
+        lambda row: f"line {all_lines[row]}",
+    )
+
+
+def _checked_numbers(column: str, cells: list[str], lines: list[int]) -> Numbers:
+    values = numbers_in(cells)
+    if (bad := np.flatnonzero(np.isnan(values))).size:
+        cell = cells[bad[0]].strip()
+        cause = f"{cell!r} is not a number" if cell else "is empty"
+        raise ValueError(f"line {lines[bad[0]]}: the {column} {cause}")
+    return values
+
+
+def _blocks(file: TextIO, header: Header) -> Iterator[tuple[list[list[str]], list[int]]]:
+    """The rows that are not empty, as wide as the header, and the lines on which they start."""
+    reader = csv.reader(file, delimiter=header.separator, skipinitialspace=True, strict=True)
+    width, line = len(header.titles), header.line + 1
+    rows: list[list[str]] = []
+    lines: list[int] = []
+    try:
+        for row in reader:
+            if row and (row[0].strip() or "".join(row).strip()):
+                rows.append(row if len(row) == width else _fitted(row, header, line))
+                lines.append(line)
+                if len(rows) == _BLOCK_ROWS:
+                    yield rows, lines
+                    rows, lines = [], []
+            line = header.line + reader.line_num + 1
+    except csv.Error as error:
+        raise ValueError(f"line {line}: a quotation mark is out of place ({error})") from None
+    yield rows, lines
+
+
+def _fitted(row: list[str], header: Header, line: int) -> list[str]:
+    width = len(header.titles)
+    if "".join(row[width:]).strip():
+        advice = "; decimal commas need quotes, or semicolons between the cells"
+        raise ValueError(
+            f"line {line}: it has {len(row)} cells, but the header has {width}"
+            + advice * (header.separator == ",")
+        )
+    return row + [""] * (width - len(row))

@@ -1,0 +1,146 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import fqi
+from fqi.envs.datasets import read_dataset
+
+from examples import from_rows
+
+pytestmark = pytest.mark.usefixtures("in_tmp_path")
+
+ROWS = [(0, 0, 0, 0.5), (0, 0, 1, 0.5), (0, 1, 1, 1), (1, 0, 0, 0.5), (1, 0, -1, 0.5)]
+REWARD = [[1, 2], [3, -np.inf]]
+NAMED = from_rows(ROWS, REWARD, state_names=["NA", "café"], action_names=["wait", "go"])
+OBSERVED = [[0, 0, 1], [0, 1, 0], [0.5, -2, 1250], [1, 1, -1]]  # s, a, r, s'
+
+
+def read(text, mdp=NAMED, encoding="utf-8"):
+    Path("data.csv").write_bytes(text.encode(encoding))
+    return read_dataset("data.csv", mdp)
+
+
+def fields(samples):
+    return [samples.state, samples.action, samples.reward, samples.next_state]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "state,action,reward,next_state\nNA,wait,.5,café\nNA,go,-2,café\ncafé,wait,1250,-1\n",
+        "s,a,r,s',done\n0,0,0.5,1,0\n0,1,-2,1,0\n1,0,1250,0,1\n",
+        "Log\r\n\r\nT;Obs;Act;Next obs;Rew;Terminal\r\n0;NA;0;1.0;0,5;\r\n;;;;;\r\n"
+        "1;0;go;café;-2;False\r\n2;1;0;;1.250,0;TRUE",
+        "s,a,r,next,done,terminated\n0,0,1/2,1,1,0\n0,1,-2,1,0,0\n1,0,1250,0,1,1\n",
+    ],
+)
+def test_a_table_by_name_or_by_index(text, encoding):
+    samples = read(text, encoding=encoding)
+    assert_array_equal(fields(samples), OBSERVED)
+    assert [field.dtype for field in fields(samples)] == [np.int64, np.int64, float, np.int64]
+
+
+@pytest.mark.parametrize(
+    "arrays",
+    [
+        dict(zip(["state", "action", "reward", "next_state"], OBSERVED, strict=True)),
+        {
+            "observations": [[0.0], [0.0], [1.0]],
+            "actions": [b"wait", b"go", b"wait"],
+            "rewards": np.float32([0.5, -2, 1250]),
+            "next_observations": ["café", "café", "NA"],
+            "terminals": [False, False, True],
+            "infos": np.array([{}, {}, {}]),  # pickled, and so never read
+        },
+    ],
+)
+def test_arrays(arrays):
+    np.savez("data.npz", **arrays)
+    assert_array_equal(fields(read_dataset("data.npz", NAMED)), OBSERVED)
+
+
+def test_rewards_default_to_the_expected_ones():
+    assert_array_equal(read("s,a,next\n1,0,0\n0,1,1\n").reward, [3, 2])
+
+
+def test_names_that_are_integers_are_never_taken_for_indices():
+    mdp = from_rows(ROWS, REWARD, state_names=["1", "-1"])
+    assert_array_equal(fields(read("s,a,next\n1.0,1,-1\n", mdp)), [[0], [1], [2], [1]])
+    with pytest.raises(ValueError, match=r"unknown state '0'; the MDP's states are '1', '-1'$"):
+        read("s,a,next\n0,0,1\n", mdp)
+
+
+def test_a_long_log_keeps_its_order():
+    mdp, rng = fqi.load_mdp("cliffwalk"), np.random.default_rng(0)
+    s, a, r = rng.integers(25, size=3000), rng.integers(2, size=3000), rng.normal(size=3000)
+    columns = [s, a, r, a * (s + 1)]
+    np.savetxt("log.csv", np.transpose(columns), delimiter=",", header="s,a,r,s_next")
+    assert_array_equal(fields(read_dataset("log.csv", mdp)), columns)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (
+            "s,a,next\n0,0,0\n1,0,1\n0,1,0\n",
+            "line 3: .*'café', action 'wait' never has .* 2 of the 3",
+        ),
+        ("s,a,next,done\n0,0,0,1\n", "line 2: .* never ends the episode"),
+        ("s,a,next,rewrd\n0,0,0,1\n", "ignoring the column 'rewrd'; did you mean 'reward'"),
+    ],
+)
+def test_doubtful_data_are_kept_with_a_warning(text, message):
+    with pytest.warns(UserWarning, match=f"data.csv: {message}"):
+        assert len(read(text)) == text.count("\n") - 1
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "it is empty"),
+        ("0,0,1\n", "no header was found"),
+        ("s,a,next\n\n", "line 1: there are no transitions"),
+        ("s,a,r\n0,0,1\n", "line 1: there is no column for next_state"),
+        ("s,a,next\n0,0,1\n\ncafe,0,1\n", "line 4: unknown state 'cafe'; .*'NA', 'café' or 0 to 1"),
+        ("s,a,next\n-1,0,1\n", "line 2: unknown state '-1'"),
+        ("s,a,next\n0,2,1\n", "line 2: unknown action '2'"),
+        ("s,a,next\n0,0,99999999999999999999\n", "line 2: unknown next_state"),
+        ("s,a,next\n0,0,0.5\n", "line 2: unknown next_state '0.5'"),
+        ("s,a,next\n0,0,\n", "line 2: the next_state is empty"),
+        ("s,a,next\n1,1,0\n", "line 2: state 'café', action 'go' is forbidden"),
+        ("s,a,next,r\n0,0,0,-inf\n", "line 2: the reward is -inf"),
+        ("s,a,next,done\n0,0,0,2\n", "line 2: done must be true or false"),
+    ],
+)
+def test_a_broken_table_names_the_line_and_the_cause(text, message):
+    with pytest.raises(ValueError, match=f"^data.csv: {message}"):
+        read(text)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"action": [0]}, "action has 1 entries, and state 2"),
+        ({"state": np.eye(2)}, r"state must have an entry per transition, not shape \(2, 2\)"),
+        ({"state": [0, 2]}, "transition 1: unknown state '2'"),
+        ({"state": [0j, 1j]}, "state must hold integers or names"),
+        ({"state": np.array([0, None])}, "cannot read the array state"),
+        ({"reward": [0, np.nan]}, "transition 1: the reward is nan"),
+        ({"state": [], "action": [], "next_state": []}, "there are no transitions"),
+    ],
+)
+def test_broken_arrays(change, message):
+    np.savez("data.npz", **{"state": [0, 0], "action": [0, 0], "next_state": [0, 1]} | change)
+    with pytest.raises(ValueError, match=f"^data.npz: {message}"):
+        read_dataset("data.npz", NAMED)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("none.csv", "No such file"), ("data.pkl", "a data set must be .csv")]
+)
+def test_other_files(name, message):
+    with pytest.raises(ValueError, match=f"{name}: {message}"):
+        read_dataset(name, NAMED)
