@@ -3,7 +3,7 @@
 import math
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -38,6 +38,14 @@ def integer_in(name: str) -> int | None:
         return int(name)
     value = float(name.replace(",", "."))
     return int(value) if value.is_integer() else None
+
+
+def integers_among(names: Collection[str]) -> dict[str, int]:
+    """The names that are integers. Beside a name such as 1,2 or 1.5, 1,0 and 1.0 are not."""
+    integers = {name: n for name in names if (n := integer_in(name)) is not None}
+    if len(integers) == len(names):
+        return integers
+    return {name: n for name, n in integers.items() if name.replace("−", "-") == str(n)}
 
 
 def numbers_in(cells: Sequence[str]) -> Numbers:

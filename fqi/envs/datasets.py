@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fqi.checks import real_array
-from fqi.envs.cells import integer_in, name_in
+from fqi.envs.cells import integer_in, integers_among, name_in
 from fqi.envs.headers import match_columns
 from fqi.envs.origin import reading
 from fqi.envs.tables import NUMBER_COLUMNS, Labels, Mask, Rows, read_table
@@ -60,8 +60,7 @@ class _Vocabulary:
     def __init__(self, kind: str, names: tuple[str, ...] | None, count: int) -> None:
         self._kind, self._count = kind, count
         self._named = {name_in(name): i for i, name in enumerate(names or ())}
-        numbered = {integer_in(name): i for name, i in self._named.items()}
-        self._numbered = {number: i for number, i in numbered.items() if number is not None}
+        self._numbered = {n: self._named[name] for name, n in integers_among(self._named).items()}
 
     def indices(self, rows: Rows, column: str, done: Mask | None = None) -> Indices:
         """The index in each row. Given `done`, the column may also end the episode."""
@@ -135,4 +134,4 @@ def _labels(column: str, values: NDArray[np.generic]) -> Labels:
         raise ValueError(f"{column} must hold integers or names, not {values.dtype}")
     distinct, codes = np.unique(values, return_inverse=True)
     texts = [x.decode(errors="replace") if type(x) is bytes else str(x) for x in distinct.tolist()]
-    return Labels([name_in(text) for text in texts], codes)
+    return Labels([name_in(text) for text in texts], codes.astype(np.int32))

@@ -18,27 +18,31 @@ def gridworld(
     initial: NDArray[np.bool_],
     *,
     noise: float,
+    traps: NDArray[np.bool_] | None = None,
 ) -> MDP:
     """A gridworld from (height, width) arrays. The reward is paid for the cell that one is in.
 
     With probability `noise`, a uniformly drawn action takes the place of the chosen one. A move
-    into a wall or off the edge changes nothing, and a wall's own state leads only to itself.
+    into a wall or off the edge changes nothing. Nor does any move from a wall or a trap.
     """
-    cell = np.arange(walls.size).reshape(walls.shape)
+    cell = np.arange(walls.size, dtype=np.int32).reshape(walls.shape)
     y, x = np.indices(walls.shape)
     fenced = np.pad(walls, 1, constant_values=True)
+    stuck = walls if traps is None else walls | traps
     reached = np.stack(
         [
-            np.where(walls | fenced[y + dy + 1, x + dx + 1], cell, cell + dy * walls.shape[1] + dx)
+            np.where(stuck | fenced[y + dy + 1, x + dx + 1], cell, cell + dy * walls.shape[1] + dx)
             for dy, dx in MOVES.values()
-        ]
-    ).reshape(len(MOVES), -1)
-    state, chosen, taken = np.indices((walls.size, len(MOVES), len(MOVES))).reshape(3, -1)
+        ],
+        axis=-1,
+    ).reshape(-1, len(MOVES))
+    slips = (1 - noise) * np.eye(len(MOVES)) + noise / len(MOVES)
+    chosen, taken = np.nonzero(slips)
     return MDP(
-        state,
-        chosen,
-        reached[taken, state],
-        (1 - noise) * (chosen == taken) + noise / len(MOVES),
+        np.repeat(cell, chosen.size),
+        np.tile(chosen.astype(np.int8), walls.size),
+        reached.take(taken, axis=1).ravel(),
+        np.tile(slips[chosen, taken], walls.size),
         np.repeat(reward.reshape(-1, 1), len(MOVES), axis=1),
         initial=initial.ravel() / initial.sum(),
         action_names=list(MOVES),

@@ -1,44 +1,119 @@
 """The one way in for an MDP, whatever its source."""
 
+import hashlib
 import os
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from fqi.checks import unknown_name
+from fqi.envs.headers import find_header
+from fqi.envs.maps import read_map
 from fqi.envs.origin import reading
 from fqi.envs.suite import ENVIRONMENTS
+from fqi.envs.table_mdp import COLUMNS, read_table_mdp
+from fqi.envs.text import open_text
+from fqi.envs.toy_text import read_gym
 from fqi.mdp import MDP, read_npz
+from fqi.registry import Part
 
 Source = MDP | str | os.PathLike[str] | Callable[[], MDP]
 
-_READERS = {".npz": read_npz}
+_GYM = "gym:"
+_SUFFIXES = (".npz", ".csv", ".tsv", ".txt", ".map")
+_WITH_ARGUMENTS = re.compile(
+    rf"(.+?(?:{'|'.join(map(re.escape, _SUFFIXES))}))\s*(\(.*\))\s*", re.IGNORECASE | re.DOTALL
+)
+
+
+@dataclass(frozen=True)
+class _DataFile:
+    path: Path
+    arguments: Mapping[str, Any]
+    spelled_arguments: str = ""
 
 
 def load_mdp(source: Source, discount: float | None = None, horizon: int | None = None) -> MDP:
-    """Load a suite environment, a .npz file, or what a function makes ("my.py:make").
+    """Load a suite name, a file, "gym:FrozenLake-v1", or what a function makes ("my.py:make").
 
+    A file is a table of transitions (.csv, .tsv), a map (.map), either of those as .txt, or a .npz.
     `discount` and `horizon` take the place of the MDP's own. The defaults are 0.95 and 100.
     """
     if isinstance(source, MDP):
         mdp = source
-    elif path := source_file(source):
-        with reading(path):
-            mdp = _READERS[path.suffix.lower()](path)
+    elif file := _data_file(source):
+        with reading(file.path):
+            mdp = _read(file)
     else:
-        part = ENVIRONMENTS.resolve(source)
-        mdp = part.call()
-        if not isinstance(mdp, MDP):
-            raise ValueError(f"env {part.name!r} returned {type(mdp).__name__}, not an fqi.MDP")
+        mdp = _make(ENVIRONMENTS.resolve(source))
     return mdp.replace(discount=discount, horizon=horizon)
 
 
-def source_file(source: Source) -> Path | None:
-    """The data file that `source` names, if it names one."""
+def identify_data(source: str) -> tuple[str, str, str] | None:
+    """A file or a Gymnasium table: its name, that without any folder, and a digest of its content.
+
+    None for a source that is code.
+    """
+    if file := _data_file(source):
+        with reading(file.path), file.path.open("rb") as content:
+            digest = hashlib.file_digest(content, "sha256").hexdigest()
+        return source, file.path.name + file.spelled_arguments, digest[:16]
+    if _gym_id(part := ENVIRONMENTS.resolve(source)) is None:
+        return None
+    mdp = _make(part)  # the id alone would miss an edited environment, or a randomly drawn lake
+    arrays = [*mdp._transitions.listed(mdp.num_actions).values(), mdp.rewards, mdp.initial]
+    table = b"".join([b"%d" % mdp.horizon, *(array.tobytes() for array in arrays)])
+    return part.name, part.name, hashlib.sha256(table).hexdigest()[:16]
+
+
+def _make(part: Part) -> MDP:
+    if (env_id := _gym_id(part)) is not None:
+        with reading(part.name):
+            return read_gym(env_id, part.arguments)
+    mdp = part.call()
+    if not isinstance(mdp, MDP):
+        raise ValueError(f"env {part.name!r} returned {type(mdp).__name__}, not an fqi.MDP")
+    return mdp
+
+
+def _gym_id(part: Part) -> str | None:
+    is_gym = isinstance(part.source, str) and part.source.startswith(_GYM)
+    return str(part.source).removeprefix(_GYM).strip() if is_gym else None
+
+
+def _data_file(source: Source) -> _DataFile | None:
+    """The file that `source` names, if it names one. Arguments may follow, as after any name."""
     if not isinstance(source, str | os.PathLike):
         return None
+    if isinstance(source, str) and (match := _WITH_ARGUMENTS.fullmatch(source)):
+        try:
+            call = ENVIRONMENTS.resolve("map:" + match[2])
+        except ValueError:
+            raise ValueError(f"{source}: write an argument as in maze.txt(noise=0.1)") from None
+        return _DataFile(Path(match[1]).expanduser(), call.arguments, call.name[len("map:") :])
     path = Path(source).expanduser()
-    if path.suffix.lower() in _READERS:
-        return path
-    looks_like_a_file = path.suffix[1:].isalpha() and path.suffix != ".py" and ":" not in path.name
+    if path.suffix.lower() in _SUFFIXES:
+        return _DataFile(path, {})
+    looks_like_a_file = path.suffix[1:].isalpha() and path.suffix != ".py" and ":" not in str(path)
     if looks_like_a_file or not isinstance(source, str):
-        raise ValueError(f"{path}: an MDP file must be {' or '.join(_READERS)}")
+        raise ValueError(f"{path}: an MDP file must be {', '.join(_SUFFIXES[:-1])} or .map")
     return None
+
+
+def _read(file: _DataFile) -> MDP:
+    suffix = file.path.suffix.lower()
+    if suffix == ".map" or (suffix == ".txt" and not _has_header(file.path)):
+        for name in file.arguments.keys() - {"noise"}:
+            raise unknown_name("argument", name, ["noise"])
+        return read_map(file.path, **file.arguments)
+    if file.arguments:
+        raise ValueError("only a map takes arguments")
+    return read_npz(file.path) if suffix == ".npz" else read_table_mdp(file.path)
+
+
+def _has_header(path: Path) -> bool:
+    """Spreadsheets save tab-separated tables as .txt."""
+    with open_text(path) as file:
+        return find_header(file, COLUMNS) is not None

@@ -34,20 +34,18 @@ class Labels:
     """A column of names or integers: row i holds `texts[codes[i]]`."""
 
     texts: list[str]
-    codes: NDArray[np.integer]
+    codes: NDArray[np.int32]
 
     def __getitem__(self, row: int) -> str:
         return self.texts[int(self.codes[row])]
 
     def where(self, holds: Callable[[str], bool]) -> Mask:
         """The rows for whose text `holds` is true."""
-        of_text: Mask = np.array([holds(text) for text in self.texts], dtype=bool)
-        return of_text[self.codes]
+        return np.array([holds(text) for text in self.texts], dtype=bool)[self.codes]
 
     def lookup(self, index_of: Callable[[str], int]) -> NDArray[np.int32]:
         """The index that each row's text stands for."""
-        of_text: NDArray[np.int32] = np.array([index_of(text) for text in self.texts], np.int32)
-        return of_text[self.codes]
+        return np.array([index_of(text) for text in self.texts], dtype=np.int32)[self.codes]
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fqi.checks import real_array, unknown_name
+from fqi.mdp.transitions import check_size
 
 # The axes that hold s, a and s'.
 _LAYOUTS = {"state_first": (0, 1, 2), "action_first": (1, 0, 2), "action_last": (0, 2, 1)}
@@ -21,6 +22,7 @@ def list_transitions(
     if layout is not None and layout not in _LAYOUTS:
         raise unknown_name("layout", str(layout), _LAYOUTS)
     matrix = _pair_rows("P", P, layout)
+    check_size("pairs", matrix.shape[0])
     state, action = np.divmod(matrix.row, matrix.shape[0] // matrix.shape[1])
     return state, action, matrix.col, matrix.data, _expected_rewards(R, matrix, layout)
 

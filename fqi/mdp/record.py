@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn
@@ -11,10 +11,12 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from fqi import _core
-from fqi.checks import COUNT, FRACTION, Interval, real_array
+from fqi.checks import FRACTION, Interval
+from fqi.mdp import fields
 from fqi.mdp.archive import write_archive
 from fqi.mdp.arrays import list_transitions
-from fqi.mdp.transitions import Transitions, check_size, normaliser, sparse_rows
+from fqi.mdp.steps import Step, enumerate_steps
+from fqi.mdp.transitions import Transitions, sparse_rows
 
 Table = NDArray[np.float64]  # one number per pair: (S, A)
 
@@ -61,16 +63,16 @@ class MDP:
         action_names: Sequence[str] | None = None,
         grid_shape: Sequence[int] | None = None,
     ) -> None:
-        rewards = _checked_table(reward)
+        rewards = fields.checked_table(reward)
         num_states, num_actions = rewards.shape
         self._set(
             num_states=num_states,
             num_actions=num_actions,
             rewards=rewards,
             allowed=rewards != -np.inf,
-            state_names=_checked_names("state_names", state_names, num_states),
-            action_names=_checked_names("action_names", action_names, num_actions),
-            grid_shape=_checked_grid_shape(grid_shape, num_states),
+            state_names=fields.checked_names("state_names", state_names, num_states),
+            action_names=fields.checked_names("action_names", action_names, num_actions),
+            grid_shape=fields.checked_grid_shape(grid_shape, num_states),
             discount=DEFAULT_DISCOUNT,
             horizon=DEFAULT_HORIZON,
             features=None,
@@ -79,7 +81,7 @@ class MDP:
         self._check_rewards()
         self._set_options(discount, horizon, features)
         rows = sparse_rows(state, action, next_state, prob, allowed=self.allowed, place=self._place)
-        self._set(_transitions=rows, initial=_checked_initial(initial, num_states))
+        self._set(_transitions=rows, initial=fields.checked_initial(initial, num_states))
 
     @classmethod
     def from_arrays(
@@ -106,6 +108,28 @@ class MDP:
             horizon=horizon,
             discount=discount,
         )
+
+    @classmethod
+    def from_step(
+        cls,
+        step: Step,
+        *,
+        start: Any,
+        actions: Iterable[Any],
+        features: Callable[[Any], ArrayLike] | None = None,
+        horizon: int | None = None,
+        discount: float | None = None,
+        max_states: int = 1_000_000,
+    ) -> "MDP":
+        """The MDP of the states that `step(state, action)` can reach, named by `str`.
+
+        `step` returns (next_state, reward, done), or a list of (probability, next_state, reward,
+        done). An empty list forbids the action. States are any hashable values. `start` is one,
+        or a dict from states to probabilities. `features` takes a state, and returns D numbers.
+        """
+        states, listed = enumerate_steps(step, start, actions, max_states)
+        table: Any = None if features is None else [np.ravel(features(s)) for s in states]
+        return cls(**listed, features=table, horizon=horizon, discount=discount)
 
     def replace(
         self,
@@ -190,7 +214,7 @@ class MDP:
             stated["horizon"] = HORIZONS.integer("horizon", horizon)
         self._set(_stated=stated, **stated)
         if features is not None:
-            self._set(features=_checked_features(features, self.num_states))
+            self._set(features=fields.checked_features(features, self.num_states))
 
     def _set(self, **attributes: object) -> None:
         for value in attributes.values():
@@ -218,47 +242,3 @@ class MDP:
 
 def _label(names: tuple[str, ...] | None, index: int) -> str:
     return repr(names[index]) if names else str(index)
-
-
-def _checked_table(reward: ArrayLike) -> Table:
-    check_size("pairs", getattr(reward, "size", 0))
-    rewards = real_array("reward", reward)
-    if rewards.ndim != 2 or not rewards.size:
-        raise ValueError(f"reward must have shape (states, actions), not {rewards.shape}")
-    return rewards.copy()
-
-
-def _checked_initial(initial: ArrayLike | None, num_states: int) -> NDArray[np.float64]:
-    if initial is None:
-        return np.full(num_states, 1 / num_states)
-    initial = real_array("initial", initial, (num_states,))
-    if (bad := np.flatnonzero(~(initial >= 0))).size:
-        raise ValueError(f"initial, state {bad[0]}: {initial[bad[0]]} is not a probability")
-    return initial / normaliser(initial.sum(keepdims=True), lambda _: "the initial probabilities")
-
-
-def _checked_features(features: ArrayLike, num_states: int) -> NDArray[np.float32]:
-    features = real_array("features", features)
-    if features.ndim != 2 or len(features) != num_states or not features.size:
-        raise ValueError(f"features must have shape ({num_states}, D), not {features.shape}")
-    if (bad := np.argwhere(~(np.abs(features) <= np.finfo(np.float32).max))).size:
-        s, d = bad[0]
-        raise ValueError(f"state {s}: feature {d} is {features[s, d]}, not a finite float32")
-    return features.astype(np.float32)
-
-
-def _checked_names(kind: str, names: Sequence[str] | None, count: int) -> tuple[str, ...] | None:
-    if names is None:
-        return None
-    if np.shape(names) != (count,):
-        raise ValueError(f"{kind} must list {count} names, not have shape {np.shape(names)}")
-    return tuple(n.decode(errors="replace") if isinstance(n, bytes) else str(n) for n in names)
-
-
-def _checked_grid_shape(shape: Sequence[int] | None, num_states: int) -> tuple[int, ...] | None:
-    if shape is None:
-        return None
-    height, width = (COUNT.integer("grid_shape", n) for n in real_array("grid_shape", shape, (2,)))
-    if height * width != num_states:
-        raise ValueError(f"grid_shape {height} x {width} does not match the {num_states} states")
-    return height, width

@@ -126,7 +126,8 @@ def expected_rewards(
 ) -> _Numbers:
     """The (S, A) expectation of a reward per transition, whose pair is s * A + a.
 
-    A pair without transitions is forbidden. Faulty probabilities are left for the MDP to report.
+    A pair is forbidden if it has no transitions, or only impossible ones of which one pays -inf.
+    Faulty probabilities are left for the MDP to report.
     """
     num_pairs = shape[0] * shape[1]
     check_size("pairs", num_pairs)
@@ -138,6 +139,8 @@ def expected_rewards(
         np.add.at(total, pair, np.multiply(weighted, reward, out=weighted, where=possible))
         np.divide(total, mass, out=total, where=mass > 0)
     listed[pair] = True
+    marked = pair[reward == -np.inf]
+    listed[marked[mass[marked] == 0]] = False
     total[~listed] = -np.inf
     return total.reshape(shape)
 

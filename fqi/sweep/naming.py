@@ -11,7 +11,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from fqi.envs import ENVIRONMENTS, source_file
+from fqi.envs import ENVIRONMENTS, identify_data
 from fqi.fitted.plan import Plan
 from fqi.fitted.settings import Settings
 from fqi.registry import Part
@@ -32,15 +32,9 @@ class Identity:
 
 
 def identify_env(source: str) -> Identity:
-    """The identity of a suite name, a data file or a user's function."""
-    path = source_file(source)
-    if path is None:
-        return _identify(ENVIRONMENTS.resolve(source))
-    try:
-        with path.open("rb") as file:
-            return Identity(source, path.name, hashlib.file_digest(file, "sha256").hexdigest()[:16])
-    except OSError as error:
-        raise ValueError(f"{path}: {error.strerror}") from None
+    """The identity of a suite name, a data file, a Gymnasium table or a user's function."""
+    data = identify_data(source)
+    return Identity(*data) if data else _identify(ENVIRONMENTS.resolve(source))
 
 
 def describe(plan: Plan, env: Identity) -> tuple[str, dict[str, Any]]:

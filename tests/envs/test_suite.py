@@ -119,7 +119,7 @@ def test_the_example_environment():
         ("cliffwalk(sead=1)", "did you mean 'seed'"),
         ("cliffwalk(seed=-1)", "seed must be a whole number"),
         ("missing.npz", "missing.npz: No such file"),
-        ("table.xlsx", "an MDP file must be .npz"),
+        ("table.xlsx", "an MDP file must be .npz, .csv"),
         ("builtins:dict", "returned dict, not an fqi.MDP"),
         (3, "must be a name"),
     ],

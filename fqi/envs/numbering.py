@@ -1,0 +1,79 @@
+"""Giving indices to a table's states and actions: integers in order, then names as they appear."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fqi.envs.cells import integer_in, integers_among
+from fqi.envs.tables import Labels, Rows
+from fqi.mdp.transitions import END, MAX_SIZE
+
+_Indices = NDArray[np.int32]
+
+
+@dataclass(frozen=True)
+class Numbering:
+    """How many states or actions there are. `names` is None if they are 0, 1, 2 and so on."""
+
+    count: int
+    names: list[str] | None
+
+    def shown(self, index: int) -> str:
+        return repr(self.names[index]) if self.names else str(index)
+
+
+def number_states(rows: Rows) -> tuple[Numbering, _Indices, _Indices]:
+    """The states, and each row's state and next state. -1 is the end, unless it has rows."""
+    state, next_state = rows.labels["state"], rows.labels["next_state"]
+    endings = {""}
+    if not any(map(_is_minus_one, state.texts)):
+        endings.update(filter(_is_minus_one, next_state.texts))
+    texts = [text for text in _as_they_appear([state, next_state]) if text not in endings]
+    states, index = _number(rows, ("state", "next_state"), texts)
+    index.update(dict.fromkeys(endings, END))
+    return states, state.lookup(index.__getitem__), next_state.lookup(index.__getitem__)
+
+
+def number_actions(rows: Rows) -> tuple[Numbering, _Indices]:
+    """The actions, and each row's."""
+    action = rows.labels["action"]
+    actions, index = _number(rows, ["action"], _as_they_appear([action]))
+    return actions, action.lookup(index.__getitem__)
+
+
+def _is_minus_one(text: str) -> bool:
+    return text.startswith(("-", "−")) and integer_in(text) == END
+
+
+def _as_they_appear(columns: Sequence[Labels]) -> list[str]:
+    """The distinct texts, row by row."""
+    first_rows = []
+    for labels in columns:
+        first_rows.append(np.full(len(labels.texts), len(labels.codes), dtype=np.int32))
+        np.minimum.at(first_rows[-1], labels.codes, np.arange(len(labels.codes), dtype=np.int32))
+    texts = np.array([text for labels in columns for text in labels.texts], dtype=object)
+    return list(dict.fromkeys(texts[np.argsort(np.concatenate(first_rows), kind="stable")]))
+
+
+def _number(
+    rows: Rows, columns: Sequence[str], texts: list[str]
+) -> tuple[Numbering, dict[str, int]]:
+    integers = integers_among(texts)
+    if huge := next((text for text, n in integers.items() if abs(n) >= MAX_SIZE), None):
+        rows.refuse(
+            np.any([rows.labels[column].where(huge.__eq__) for column in columns], axis=0),
+            lambda _: (
+                f"{columns[0]} {huge} is too large; numbers must be below the limit of "
+                f"{MAX_SIZE:,}, so if it is a name, put a letter before it"
+            ),
+        )
+    numbers = sorted(set(integers.values()))
+    names = [text for text in texts if text not in integers]
+    index = {name: len(numbers) + i for i, name in enumerate(names)}
+    if not names and (numbers[0], numbers[-1]) == (0, len(numbers) - 1):
+        return Numbering(len(numbers), None), integers
+    rank = {number: i for i, number in enumerate(numbers)}
+    index.update((text, rank[number]) for text, number in integers.items())
+    return Numbering(len(numbers) + len(names), [*map(str, numbers), *names]), index

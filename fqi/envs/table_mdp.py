@@ -1,0 +1,117 @@
+"""An MDP from a table with a row for each transition."""
+
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fqi.envs.numbering import Numbering, number_actions, number_states
+from fqi.envs.tables import Rows, read_table
+from fqi.mdp import MDP, Table
+from fqi.mdp.samples import Numbers
+from fqi.mdp.transitions import END, check_size, expected_rewards, normaliser
+
+COLUMNS = ("state", "action", "next_state", "probability", "reward")
+
+# A pair takes memory whether it is listed or not, so many of them need enough rows to justify it.
+_MANY_PAIRS, _PAIRS_PER_ROW = 10**7, 100
+_SHOWN_NAMES = 10
+
+_Indices = NDArray[np.int32]
+
+
+def read_table_mdp(path: Path) -> MDP:
+    """Load a table. A pair without rows is forbidden, and a state without rows ends the episode."""
+    # Each column is dropped once it has been used, which nearly halves the peak of memory.
+    rows = read_table(path, COLUMNS, ["done"])
+    _check_numbers(rows)
+    done = rows.endings()
+    states, pair, next_state = number_states(rows)
+    actions, action = number_actions(rows)
+    _check_pairs(states.count, actions.count, len(pair))
+    rows.labels.clear()
+    next_state[done] = END
+    pair *= actions.count
+    pair += action
+    del action, done
+
+    def describe(index: int) -> str:
+        s, a = divmod(index, actions.count)
+        first = int((pair == index).argmax())
+        return f"{place(first)}: state {states.shown(s)}, action {actions.shown(a)}"
+
+    prob, place = rows.numbers.pop("probability"), rows.place
+    reward = expected_rewards(pair, prob, rows.numbers.pop("reward"), (states.count, actions.count))
+    _normalise(prob, pair, reward, describe)
+    if (final := _rowless_states(states, pair // actions.count, next_state, place)).size:
+        reward[final, 0] = 0  # a single action, so that a soft value is 0 as well
+        pair = np.append(pair, final * actions.count)
+        next_state = np.append(next_state, np.full_like(final, END))
+        prob = np.append(prob, np.ones(final.size))
+    action = np.empty_like(pair)
+    state, action = np.divmod(pair, actions.count, out=(pair, action))
+    return MDP(
+        state,
+        action,
+        next_state,
+        prob,
+        reward,
+        state_names=states.names,
+        action_names=actions.names,
+    )
+
+
+def _check_numbers(rows: Rows) -> None:
+    prob, reward = rows.numbers["probability"], rows.numbers["reward"]
+    rows.refuse(prob < 0, lambda row: f"the probability {prob[row]:g} is negative")
+    rows.refuse(
+        prob > 1.01,  # anything less may be rounding
+        lambda row: f"the probability {prob[row]:g} is above 1; a percentage needs its % sign",
+    )
+    rows.refuse(
+        reward == np.inf,
+        lambda _: "the reward is inf; it must be finite, or -inf to forbid the action",
+    )
+
+
+def _check_pairs(num_states: int, num_actions: int, num_rows: int) -> None:
+    pairs = num_states * num_actions
+    check_size("pairs", pairs)
+    if pairs > max(_MANY_PAIRS, _PAIRS_PER_ROW * num_rows):
+        raise ValueError(
+            f"{num_states:,} states and {num_actions:,} actions make {pairs:,} pairs, for only "
+            f"{num_rows:,} rows; use the same few action names in every state"
+        )
+
+
+def _normalise(
+    prob: Numbers, pair: _Indices, reward: Table, describe: Callable[[int], str]
+) -> None:
+    """Make each allowed pair's probabilities sum to 1. The MDP would too, but knows no lines."""
+    sums = np.zeros(reward.size)
+    np.add.at(sums, pair, prob)
+    sums[reward.ravel() == -np.inf] = 1
+    divisor = normaliser(sums, lambda index: f"{describe(index)}: the probabilities")
+    if (divisor != 1).any():
+        prob /= divisor[pair]
+
+
+def _rowless_states(
+    states: Numbering, state: _Indices, next_state: _Indices, place: Callable[[int], str]
+) -> _Indices:
+    """The states without rows. One that is entered without `done` may be a slip of the pen."""
+    rowless = np.ones(states.count + 1, dtype=bool)
+    rowless[state] = rowless[END] = False
+    entering = np.flatnonzero(rowless[next_state])
+    if entering.size:
+        entered = np.unique(next_state[entering])
+        names = ", ".join(states.shown(s) for s in entered[:_SHOWN_NAMES])
+        if entered.size == 1:
+            message = f"state {names} has no rows of its own, so it ends the episode"
+        else:
+            more = f" and {entered.size - _SHOWN_NAMES:,} more" * (entered.size > _SHOWN_NAMES)
+            message = f"states {names}{more} have no rows of their own, so they end the episode"
+        warnings.warn(f"{place(int(entering[0]))}: {message}", stacklevel=2)
+    return np.flatnonzero(rowless).astype(np.int32)
