@@ -13,11 +13,11 @@ from quantecon.markov import DiscreteDP
 import fqi
 from benchmarks import peers
 from fqi.fitted.architecture import parse_architecture
-from fqi.fitted.context import random_stream
 from fqi.fitted.plan import make_plan
+from fqi.fitted.projectors import Batch, Monitor
 from fqi.fitted.projectors.fused import FusedProjector
+from fqi.fitted.randomness import random_stream
 from fqi.fitted.running import execute
-from fqi.fitted.stopping import Monitor
 from fqi.networks import relu_network
 
 
@@ -57,15 +57,28 @@ def fused_step(arch: str) -> Case:
     learner = peers.TorchLearner(relu_network(fused.parameters(), one_hot=False), mdp.features)
     tensors = [torch.tensor(table, dtype=torch.float32) for table in (target, weights)]
 
-    fused.fit(target, weights, 10, Monitor())
+    batch = Batch.of_tables(target, weights)
+    fused.fit(batch, 10, Monitor())
     learner.fit(*tensors, steps=10)
     assert_allclose(fused.q(), learner.q().T, atol=1e-3)
     return Case(
         "eager torch",
-        lambda: fused.fit(target, weights, 300, Monitor()),
+        lambda: fused.fit(batch, 300, Monitor()),
         lambda: learner.fit(*tensors, steps=300),
         units=300,
     )
+
+
+def iteration_on_samples(data: str) -> Case:
+    """The real loop on both backends, from the same network and on the same first samples."""
+    settings = fqi.Settings(data=data, stop="none", iterations=5)
+    both = [replace(settings, backend=backend) for backend in ("fused", "torch")]
+    short = [fqi.run(replace(each, iterations=1, max_project_steps=10)) for each in both]
+    assert_allclose(short[0].q, short[1].q, atol=1e-3)
+    ours, peer = (
+        partial(execute, make_plan(each), fqi.Logger(), lambda row: None) for each in both
+    )
+    return Case("--backend torch", ours, peer, units=5)
 
 
 def adversary(env: str, ent_wt: float) -> Case:
@@ -98,6 +111,10 @@ def hard_backups() -> Case:
 
 CASES: dict[str, Callable[[], Case]] = {
     "one iteration of the main job": main_job,
+    **{
+        f"one iteration, {data}": partial(iteration_on_samples, data)
+        for data in ("sampled", "replay")
+    },
     **{f"one fused step, {arch}": partial(fused_step, arch) for arch in ("16x16", "64x64")},
     **{
         f"the adversary, {grid}, {kind}": partial(adversary, f"{grid}randomobs", ent_wt)

@@ -78,6 +78,6 @@ def _checked_size(mdp: MDP, size: int) -> int:
     size = COUNT.integer("size", size)
     if size * mdp.num_states > _MAX_ENTRIES:
         raise ValueError(
-            f"{size:,} features for {mdp.num_states:,} states pass the limit of {_MAX_ENTRIES:,} in all"
+            f"that makes {size * mdp.num_states:,} numbers, and the limit is {_MAX_ENTRIES:,}"
         )
     return size

@@ -64,9 +64,9 @@ def make_learner(plan: Plan, parts: Parts) -> Iterator[Learner]:
     with ExitStack() as stack:
         made = [stack.enter_context(make_projector(plan, rng, parts.loss)) for _ in range(count)]
         learner = Learner(plan, made)
-        if count > 1 and plan.arch.module and np.array_equal(*learner.tables[:2]):
+        if count > 1 and plan.arch.module and (learner.tables[0] == learner.tables[1]).all():
             warnings.warn(
-                f"arch {plan.arch.name!r} gives operator {plan.operator.name!r} identical networks; "
+                f"arch {plan.arch.name!r} gives {plan.operator.name!r} identical networks; "
                 "pass a function or class that draws new weights",
                 stacklevel=1,
             )

@@ -9,7 +9,10 @@ _RANK_SHARE = 0.99
 
 
 def effective_rank(ctx: Context) -> dict[str, float]:
-    """How many singular values of the last hidden layer make 99% of their sum (Kumar et al., 2021)."""
+    """How many of the last hidden layer's singular values make 99% of their sum.
+
+    This is the srank of Kumar, Agarwal, Ghosh and Levine (2021), over the reachable states.
+    """
     reachable = ctx.mdp.reachable
     if isinstance(ctx.hidden, np.ndarray):
         values = np.linalg.svd(ctx.hidden[reachable], compute_uv=False)

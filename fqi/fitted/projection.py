@@ -31,12 +31,11 @@ class Projection:
         self._refresh(data=True, scheme=True)
 
     def run(self) -> None:
-        """Fit until a rule or the last step ends it, and go back to any parameters that were kept."""
+        """Fit until a rule or the last step ends it, then go back to any step that was kept."""
         ctx, parts, settings = self._ctx, self._parts, self._ctx.settings
-        tolerances = (settings.atol, settings.rtol) if parts.stop.options["tolerance"] else ()
-        monitors = [
-            Monitor(*tolerances, min_steps=settings.min_project_steps) for _ in self._targets
-        ]
+        limits = settings.atol, settings.rtol
+        atol, rtol = limits if parts.stop.options["tolerance"] else (-math.inf, -math.inf)
+        monitors = [Monitor(atol, rtol, settings.min_project_steps) for _ in self._targets]
         parts.stop.renew()
         while True:
             self._fit(self._steps_to_next_pause(), monitors)

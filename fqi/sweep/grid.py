@@ -15,7 +15,7 @@ from fqi.fitted.plan import Cache, Plan, dataset_file, make_plan
 from fqi.fitted.settings import Settings
 from fqi.registry import Part
 from fqi.sweep.job import Job
-from fqi.sweep.naming import describe, identify_env, identify_file
+from fqi.sweep.naming import describe, identify_source
 
 MAX_RUNS = 100_000
 
@@ -34,13 +34,13 @@ def plan_jobs(values: Mapping[str, Sequence[Any]], out: Path) -> list[Job]:
         for combination in itertools.product(*(values[name] for name in names))
     ]
     cache: Cache = {}
-    env_identity, file_identity = functools.cache(identify_env), functools.cache(identify_file)
+    identify = functools.cache(identify_source)
     jobs = {}
     for settings in grid:
-        files = {"env": env_identity(str(settings.env))}
-        if path := dataset_file(settings.data):
-            files["data"] = file_identity(str(settings.data), path)
         plan = make_plan(settings, cache)
+        files = {"env": identify(str(settings.env))}
+        if dataset_file(settings.data):
+            files["data"] = identify(str(settings.data))
         name, params = describe(plan, files)
         if settings.seed == grid[0].seed:
             _try_parts(plan)

@@ -8,7 +8,8 @@ from numpy.testing import assert_allclose
 
 import fqi
 from fqi.fitted.catalog import SCHEMES
-from fqi.fitted.weigher import Weigher
+from fqi.fitted.slot import Slot
+from fqi.fitted.weigher import ask
 
 from dense import random_problem
 
@@ -25,15 +26,17 @@ def run(wscheme, **settings):
 
 
 def calls_of(name):
-    weigher, calls = Weigher(SCHEMES.resolve(name)), []
+    scheme, calls = Slot(SCHEMES.resolve(name), None, {"every": None, "relative": False}), []
 
     def spy(ctx):
         seen = {key: getattr(ctx, key) for key in ("q", "target", "fit_step")}
         proj = ctx.q_star_proj if "proj" in name else None
-        calls.append(SimpleNamespace(**seen, proj=proj, weights=weigher.weights(ctx)))
-        return calls[-1].weights
+        weights, answer = np.zeros((11, 3)), ask(scheme, ctx)
+        weights[MDP.allowed] = answer if answer.ndim == 1 else answer[MDP.allowed]
+        calls.append(SimpleNamespace(**seen, proj=proj, weights=weights))
+        return weights
 
-    spy.every = weigher.every
+    spy.every = scheme.options["every"]
     assert_allclose(run(name).q, run(spy).q, atol=1e-5)
     return calls
 
@@ -74,7 +77,10 @@ DEFINITIONS = {  # the weights after these calls, and the steps between calls
 }
 
 
-@pytest.mark.parametrize("name", {**SCHEMES.builtins, **DEFINITIONS})
+LATER = {"discor", "discor_learned", "discor_oracle", "afm"}  # see test_later_schemes.py
+
+
+@pytest.mark.parametrize("name", sorted({*SCHEMES.builtins, *DEFINITIONS} - LATER))
 def test_a_scheme_follows_its_definition(name):
     definition, every = DEFINITIONS[name]
     calls = calls_of(name)

@@ -82,7 +82,9 @@ class TorchProjector:
     def q(self) -> Table:
         self.module.eval()
         with torch.no_grad():
-            return _joined([self._forward(x) for x in self._inputs.split(self._states_at_once)])
+            return _joined(
+                [self._forward(x) for x in torch.split(self._inputs, self._states_at_once)]
+            )
 
     def hidden(self) -> Any:
         if self._arch.is_linear:
