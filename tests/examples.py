@@ -1,6 +1,7 @@
-"""Textbook MDPs, and the paths that tests share."""
+"""Textbook MDPs, and what else tests share."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -12,6 +13,17 @@ SAMPLES = ROOT / "tests" / "samples"
 FOREST_P = np.array([[[0.1, 0.9, 0], [0.1, 0, 0.9], [0.1, 0, 0.9]], [[1, 0, 0]] * 3])  # (A, S, S)
 FOREST_R = np.array([[0.0, 0], [0, 1], [4, 2]])
 MOVES = [(-1, 0), (0, 1), (1, 0), (0, -1)]
+
+
+def watch(*names, **settings):
+    """Run, and return these members of the Context as they were after each projection."""
+    seen = []
+
+    def note(ctx):
+        seen.append(SimpleNamespace(**{name: getattr(ctx, name) for name in names}))
+
+    fqi.run(fqi.Settings(**settings, diagnostic=note))
+    return seen
 
 
 def forest(discount=0.9):

@@ -6,8 +6,7 @@ import re
 import pytest
 
 import fqi
-from fqi.envs import ENVIRONMENTS
-from fqi.fitted.catalog import SCHEMES
+from fqi.cli.listing import SECTIONS
 
 from examples import ROOT
 
@@ -33,13 +32,37 @@ def test_links_lead_somewhere(page):
 
 
 def test_every_name_is_documented():
-    settings = fqi.Settings(env="cliffwalk", arch="tabular", iterations=1, log_proj_qstar=True)
+    settings = fqi.Settings(
+        env="cliffwalk",
+        arch="tabular",
+        iterations=1,
+        log_proj_qstar=True,
+        data="replay",
+        stop="validation",
+        diagnostic=list(SECTIONS["More columns"].builtins),
+    )
+    columns = {
+        column
+        for name in ("discor", "afm")
+        for column in fqi.run(dataclasses.replace(settings, wscheme=name)).progress
+    }
     stats = "(diff|abs|truth_error)_(mean|max|min)$"
     expected = {
-        "columns": [re.sub(stats, r"\1_{…}", column) for column in fqi.run(settings).progress],
+        "columns": [re.sub(stats, r"\1_{…}", column) for column in columns],
         "sweeps": ["--" + field.name.replace("_", "-") for field in dataclasses.fields(settings)],
-        "conventions": [*SCHEMES.builtins, *ENVIRONMENTS.builtins],
     }
     for page, names in expected.items():
         assert [name for name in names if f"`{name}" not in text(page)] == []
-    assert [name for name in fqi.__all__ if f"fqi.{name}" not in text("python")] == []
+    manual = "".join(map(text, PAGES))
+    parts = [name for registry in SECTIONS.values() for name in registry.builtins]
+    assert [name for name in parts if f"`{name}" not in manual] == []
+    assert [name for name in fqi.__all__ if f"fqi.{name}" not in manual] == []
+
+
+def test_every_member_of_the_context_is_documented():
+    members = []
+    fqi.run(
+        fqi.Settings(env="cliffwalk", iterations=1, diagnostic=lambda ctx: members.extend(dir(ctx)))
+    )
+    public = [name for name in members if not name.startswith("_")]
+    assert [name for name in public if not re.search(f"`{name}[`(]", text("plugins"))] == []

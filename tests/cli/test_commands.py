@@ -10,8 +10,7 @@ import pytest
 
 import fqi
 from fqi.cli import main
-from fqi.envs import ENVIRONMENTS
-from fqi.fitted.catalog import SCHEMES
+from fqi.cli.listing import SECTIONS
 
 from examples import ROOT, forest
 
@@ -121,6 +120,18 @@ def test_a_warning_comes_once_for_a_whole_sweep(capfd):
         ("--optimizer lstsq", "needs arch tabular or linear"),
         ("--optimizer Adam", "did you mean 'adam'?"),
         ("--stop tolerence", "did you mean 'tolerance'?"),
+        ("--data sampeld", "did you mean 'sampled'?"),
+        ("--data none.csv", "none.csv: No such file"),
+        ("--data steps.xlsx", "a data set must be .csv"),
+        ("--data exact replay --n-steps 1 2", "n_steps 2 needs data 'exact'"),
+        ("--data 'offline(steps=1e12)'", "steps must be a whole number"),
+        ("--num-samples 1e12", "at most 10,000,000"),
+        ("--sampling-policy expert", "unknown sampling_policy 'expert'"),
+        ("--operator munchausen --ent-wt 0", "needs ent_wt above 0"),
+        ("--operator 'munchausen(scale=2)'", "scale must be a number"),
+        ("--loss 'huber(delta=0)'", "delta must be a number above 0"),
+        ("--loss 'mse(delta=1)'", "unknown argument 'delta'"),
+        ("--diagnostic churn", "did you mean 'policy_churn'?"),
         ("--device cuda:99", "device 'cuda:99' cannot be used here"),
         ("--lr -1e-3", "lr must be a number above 0, not -0.001"),
         ("--lr nan", "lr must be a number above 0, not nan"),
@@ -148,7 +159,10 @@ def test_bad_input_gets_one_line_before_anything_starts(flags, message, capsys):
 def test_list_has_a_line_for_each_name(capsys):
     assert main(["list"]) == 0
     lines = [line.split() for line in capsys.readouterr().out.splitlines() if line[:1] == " "]
-    assert [words[0].rstrip(",") for words in lines] == [*ENVIRONMENTS.builtins, *SCHEMES.builtins]
+    names = [name for registry in SECTIONS.values() for name in registry.builtins]
+    assert [words[0].rstrip(",") for words in lines] == names
+    marked = [words[0].rstrip(",") for words in lines if "[oracle]" in words]
+    assert marked == ["pi*", "pi*proj", "discor_oracle"]
 
 
 def test_commands(capsys):

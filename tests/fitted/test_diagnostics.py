@@ -114,3 +114,32 @@ def test_the_best_fit_is_an_l3_fit(arch):
     mdp = from_rows([(s, 0, -1, 1) for s in range(5)], q_star[:, None], features=np.ones((5, 1)))
     best = optimize.minimize_scalar(lambda c: (np.abs(q_star - c) ** 3).sum()).x
     assert best_fit_errors(mdp, arch).ground_truth_error_min == pytest.approx(best, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("scales", "rank"), [([1, 1, 1], 3), ([100, 2, 0.5], 2), ([100, 0.5, 0], 1), ([0, 0, 0], 0)]
+)
+def test_effective_rank(scales, rank):
+    features = stats.ortho_group.rvs(11, random_state=0)[:, :3] * scales
+    mdp = random_problem(3).mdp(features=features)
+    settings = fqi.Settings(env=mdp, arch="linear", iterations=1, diagnostic="effective_rank")
+    assert fqi.run(settings).progress.effective_rank[0] == rank
+
+
+def test_policy_churn():
+    """Value iteration on cliffwalk settles one more state in each iteration, from the goal back."""
+    solved = {"env": "cliffwalk", "arch": "tabular", "optimizer": "lstsq", "snapshot_every": 1}
+    result = fqi.run(fqi.Settings(**solved, iterations=40, diagnostic="policy_churn"))
+    greedy = result.snapshots["q"].argmax(axis=2)
+    churn = (greedy[1:] != greedy[:-1]).mean(axis=1)
+    assert list(result.progress.policy_churn[1:]) == list(churn)
+    assert churn.max() > 0 == churn[-1]
+
+
+def test_a_users_columns():
+    def largest(ctx):
+        return ctx.q.max()
+
+    diagnostics = [largest, lambda ctx: {"next": ctx.iteration + 1, "note": "fine"}]
+    result = fqi.run(fqi.Settings(env="cliffwalk", iterations=2, diagnostic=diagnostics))
+    assert list(result.progress.iloc[1][["largest", "next", "note"]]) == [result.q.max(), 2, "fine"]
