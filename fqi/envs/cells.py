@@ -25,8 +25,9 @@ _DECIMAL = rf"\0(?!{_THOUSANDS_OR_DECIMAL})[^\0{{0}}]*[{{0}}][^\0.,]*\0"
 
 
 def name_in(cell: str) -> str:
-    """A cell without the blanks around it, and with accents in one form."""
-    return unicodedata.normalize("NFC", cell.strip().strip("\0\u200b\ufeff").strip())
+    """A cell without the blanks around it, and with accents and spaces in one form."""
+    bare = cell.strip().strip("\0\u200b\ufeff").strip()
+    return unicodedata.normalize("NFC", bare).replace("\xa0", " ")
 
 
 def integer_in(name: str) -> int | None:

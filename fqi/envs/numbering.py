@@ -1,5 +1,6 @@
 """Giving indices to a table's states and actions: integers in order, then names as they appear."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -62,18 +63,31 @@ def _number(
 ) -> tuple[Numbering, dict[str, int]]:
     integers = integers_among(texts)
     if huge := next((text for text, n in integers.items() if abs(n) >= MAX_SIZE), None):
-        rows.refuse(
-            np.any([rows.labels[column].where(huge.__eq__) for column in columns], axis=0),
-            lambda _: (
-                f"{columns[0]} {huge} is too large; numbers must be below the limit of "
-                f"{MAX_SIZE:,}, so if it is a name, put a letter before it"
-            ),
+        raise ValueError(
+            f"{_first_place(rows, columns, huge)}: {columns[0]} {huge} is too large; numbers must "
+            f"be below the limit of {MAX_SIZE:,}, so if it is a name, put a letter before it"
         )
     numbers = sorted(set(integers.values()))
     names = [text for text in texts if text not in integers]
+    _warn_of_twins(rows, columns, names)
     index = {name: len(numbers) + i for i, name in enumerate(names)}
     if not names and (numbers[0], numbers[-1]) == (0, len(numbers) - 1):
         return Numbering(len(numbers), None), integers
     rank = {number: i for i, number in enumerate(numbers)}
     index.update((text, rank[number]) for text, number in integers.items())
     return Numbering(len(numbers) + len(names), [*map(str, numbers), *names]), index
+
+
+def _warn_of_twins(rows: Rows, columns: Sequence[str], names: list[str]) -> None:
+    """Spreadsheets capitalise words unasked."""
+    spellings: dict[str, str] = {}
+    for name in names:
+        if (twin := spellings.setdefault(name.casefold(), name)) != name:
+            message = f"{twin!r} and {name!r} differ only in case, and count as two {columns[0]}s"
+            warnings.warn(f"{_first_place(rows, columns, name)}: {message}", stacklevel=2)
+            return
+
+
+def _first_place(rows: Rows, columns: Sequence[str], text: str) -> str:
+    found = np.any([rows.labels[column].where(text.__eq__) for column in columns], axis=0)
+    return rows.place(int(found.argmax()))

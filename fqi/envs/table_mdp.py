@@ -50,8 +50,8 @@ def read_table_mdp(path: Path) -> MDP:
         pair = np.append(pair, final * actions.count)
         next_state = np.append(next_state, np.full_like(final, END))
         prob = np.append(prob, np.ones(final.size))
-    action = np.empty_like(pair)
-    state, action = np.divmod(pair, actions.count, out=(pair, action))
+    state, action = np.divmod(pair, actions.count)
+    del pair
     return MDP(
         state,
         action,

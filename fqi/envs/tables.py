@@ -107,7 +107,8 @@ def _read_columns(file: TextIO, header: Header, positions: dict[str, int]) -> Ro
     numbers = {column: array("d") for column in positions if column in NUMBER_COLUMNS}
     codes = {column: array("i") for column in positions if column not in NUMBER_COLUMNS}
     seen: dict[str, dict[str, int]] = {c: defaultdict(itertools.count().__next__) for c in codes}
-    for rows, lines in _blocks(file, header):
+    least_width = 1 + max(i for c, i in positions.items() if c not in ("next_state", "done"))
+    for rows, lines in _blocks(file, header, least_width):
         all_lines.extend(lines)
         check_size("transitions", len(all_lines))
         for column, position in positions.items():
@@ -136,7 +137,9 @@ def _checked_numbers(column: str, cells: list[str], lines: list[int]) -> Numbers
     return values
 
 
-def _blocks(file: TextIO, header: Header) -> Iterator[tuple[list[list[str]], list[int]]]:
+def _blocks(
+    file: TextIO, header: Header, least_width: int
+) -> Iterator[tuple[list[list[str]], list[int]]]:
     """The rows that are not empty, as wide as the header, and the lines on which they start."""
     reader = csv.reader(file, delimiter=header.separator, skipinitialspace=True, strict=True)
     width, line = len(header.titles), header.line + 1
@@ -145,7 +148,7 @@ def _blocks(file: TextIO, header: Header) -> Iterator[tuple[list[list[str]], lis
     try:
         for row in reader:
             if row and (row[0].strip() or "".join(row).strip()):
-                rows.append(row if len(row) == width else _fitted(row, header, line))
+                rows.append(row if len(row) == width else _fitted(row, header, least_width, line))
                 lines.append(line)
                 if len(rows) == _BLOCK_ROWS:
                     yield rows, lines
@@ -156,12 +159,13 @@ def _blocks(file: TextIO, header: Header) -> Iterator[tuple[list[list[str]], lis
     yield rows, lines
 
 
-def _fitted(row: list[str], header: Header, line: int) -> list[str]:
+def _fitted(row: list[str], header: Header, least_width: int, line: int) -> list[str]:
+    """Spreadsheets add and drop empty cells at the end of a row."""
     width = len(header.titles)
-    if "".join(row[width:]).strip():
+    if len(row) < least_width or "".join(row[width:]).strip():
         advice = "; decimal commas need quotes, or semicolons between the cells"
         raise ValueError(
-            f"line {line}: it has {len(row)} cells, but the header has {width}"
-            + advice * (header.separator == ",")
+            f"line {line}: the header has {width} cells, but this row has {len(row)}"
+            + advice * (header.separator == "," and len(row) > width)
         )
     return row + [""] * (width - len(row))

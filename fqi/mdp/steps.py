@@ -26,7 +26,7 @@ def enumerate_steps(
     actions = list(actions)
     if not (starts and actions):
         raise ValueError("there must be at least one start and one action")
-    states = list(starts)
+    states: list[Any] = list(starts)
     listed = _search(step, states, actions, COUNT.integer("max_states", max_states))
     state, action, next_state, prob, reward = map(np.asarray, listed)
 
