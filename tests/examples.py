@@ -47,3 +47,13 @@ def russell_norvig():
                 s_next = cells.index((y + dy, x + dx)) if (y + dy, x + dx) in cells else s
                 rows.append((s, a, -1 if (y, x) in exits else s_next, prob))
     return from_rows(rows, [[exits.get(cell, -0.04)] * 4 for cell in cells], discount=1)
+
+
+def assert_same_mdp(actual, expected):
+    for name in fqi.MDP.__annotations__:
+        if not name.startswith("_"):
+            np.testing.assert_array_equal(
+                getattr(actual, name), getattr(expected, name), name, strict=True
+            )
+    q = np.random.default_rng(0).random(expected.rewards.shape)
+    np.testing.assert_array_equal(fqi.backup(actual, q), fqi.backup(expected, q))

@@ -36,6 +36,7 @@ class Header:
     line: int
     separator: str
     titles: list[str]
+    found: int  # how many of the wanted columns it names
 
 
 def find_header(file: TextIO, columns: Sequence[str]) -> Header | None:
@@ -52,7 +53,7 @@ def find_header(file: TextIO, columns: Sequence[str]) -> Header | None:
             titles = next(cells)
             found = len({_meaning(title)[0] for title in titles}.intersection(columns))
             if found > most:
-                best, most = Header(line, separator, titles), found
+                best, most = Header(line, separator, titles, found), found
             if found == len(columns):
                 return best
     return best

@@ -116,4 +116,5 @@ def _read(file: _DataFile) -> MDP:
 def _has_header(path: Path) -> bool:
     """Spreadsheets save tab-separated tables as .txt."""
     with open_text(path) as file:
-        return find_header(file, COLUMNS) is not None
+        header = find_header(file, COLUMNS)
+    return header is not None and header.found > 2  # a map's S and R would pass for two columns

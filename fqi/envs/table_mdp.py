@@ -3,12 +3,13 @@
 import warnings
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fqi.envs.numbering import Numbering, number_actions, number_states
-from fqi.envs.tables import Rows, read_table
+from fqi.envs.tables import Rows, pair_of, read_table
 from fqi.mdp import MDP, Table
 from fqi.mdp.samples import Numbers
 from fqi.mdp.transitions import END, check_size, expected_rewards, normaliser
@@ -24,14 +25,17 @@ _Indices = NDArray[np.int32]
 
 def read_table_mdp(path: Path) -> MDP:
     """Load a table. A pair without rows is forbidden, and a state without rows ends the episode."""
-    # Each column is dropped once it has been used, which nearly halves the peak of memory.
-    rows = read_table(path, COLUMNS, ["done"])
+    return MDP(**_listed(read_table(path, COLUMNS, ["done"])))
+
+
+def _listed(rows: Rows) -> dict[str, Any]:
+    """The arguments of the MDP. To save memory, this takes each column out of `rows` as it goes."""
     _check_numbers(rows)
     done = rows.endings()
     states, pair, next_state = number_states(rows)
     actions, action = number_actions(rows)
-    _check_pairs(states.count, actions.count, len(pair))
     rows.labels.clear()
+    _check_pairs(states.count, actions.count, len(pair))
     next_state[done] = END
     pair *= actions.count
     pair += action
@@ -40,40 +44,40 @@ def read_table_mdp(path: Path) -> MDP:
     def describe(index: int) -> str:
         s, a = divmod(index, actions.count)
         first = int((pair == index).argmax())
-        return f"{place(first)}: state {states.shown(s)}, action {actions.shown(a)}"
+        return f"{rows.place(first)}: state {states.shown(s)}, action {actions.shown(a)}"
 
-    prob, place = rows.numbers.pop("probability"), rows.place
+    prob = rows.numbers.pop("probability")
     reward = expected_rewards(pair, prob, rows.numbers.pop("reward"), (states.count, actions.count))
     _normalise(prob, pair, reward, describe)
-    if (final := _rowless_states(states, pair // actions.count, next_state, place)).size:
+    if (final := _rowless_states(states, pair // actions.count, next_state, rows.place)).size:
         reward[final, 0] = 0  # a single action, so that a soft value is 0 as well
         pair = np.append(pair, final * actions.count)
         next_state = np.append(next_state, np.full_like(final, END))
         prob = np.append(prob, np.ones(final.size))
-    state, action = np.divmod(pair, actions.count)
-    del pair
-    return MDP(
-        state,
-        action,
-        next_state,
-        prob,
-        reward,
-        state_names=states.names,
-        action_names=actions.names,
-    )
+    return {
+        "state": pair // actions.count,
+        "action": pair % actions.count,
+        "next_state": next_state,
+        "prob": prob,
+        "reward": reward,
+        "state_names": states.names,
+        "action_names": actions.names,
+    }
 
 
 def _check_numbers(rows: Rows) -> None:
     prob, reward = rows.numbers["probability"], rows.numbers["reward"]
-    rows.refuse(prob < 0, lambda row: f"the probability {prob[row]:g} is negative")
-    rows.refuse(
-        prob > 1.01,  # anything less may be rounding
-        lambda row: f"the probability {prob[row]:g} is above 1; a percentage needs its % sign",
-    )
-    rows.refuse(
-        reward == np.inf,
-        lambda _: "the reward is inf; it must be finite, or -inf to forbid the action",
-    )
+    faults = [
+        (prob < 0, "the probability {p:g} is negative"),
+        # Anything less may be rounding.
+        (prob > 1.01, "the probability {p:g} is above 1; a percentage needs its % sign"),
+        (reward == np.inf, "the reward is inf; it must be finite, or -inf to forbid the action"),
+    ]
+    for bad, cause in faults:
+        if bad.any():
+            row = int(bad.argmax())
+            pair = pair_of(rows.labels["state"][row], rows.labels["action"][row])
+            raise ValueError(f"{rows.place(row)}: {pair}: {cause.format(p=prob[row])}")
 
 
 def _check_pairs(num_states: int, num_actions: int, num_rows: int) -> None:

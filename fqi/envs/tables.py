@@ -116,7 +116,10 @@ def _read_columns(file: TextIO, header: Header, positions: dict[str, int]) -> Ro
             if column in codes:
                 codes[column].extend(map(seen[column].__getitem__, cells))
             else:
-                numbers[column].frombytes(_checked_numbers(column, cells, lines).tobytes())
+                values = numbers_in(cells)
+                if (bad := np.flatnonzero(np.isnan(values))).size:
+                    raise _not_a_number(column, rows[bad[0]], positions, lines[bad[0]])
+                numbers[column].frombytes(values.tobytes())
                 marks.watch(cells, lines)
     if not all_lines:
         raise ValueError(f"line {header.line}: there are no transitions below the header")
@@ -128,13 +131,16 @@ def _read_columns(file: TextIO, header: Header, positions: dict[str, int]) -> Ro
     )
 
 
-def _checked_numbers(column: str, cells: list[str], lines: list[int]) -> Numbers:
-    values = numbers_in(cells)
-    if (bad := np.flatnonzero(np.isnan(values))).size:
-        cell = cells[bad[0]].strip()
-        cause = f"{cell!r} is not a number" if cell else "is empty"
-        raise ValueError(f"line {lines[bad[0]]}: the {column} {cause}")
-    return values
+def _not_a_number(column: str, row: list[str], positions: dict[str, int], line: int) -> ValueError:
+    state, action, cell = (name_in(row[positions[c]]) for c in ("state", "action", column))
+    cause = f"{cell!r} is not a number" if cell else "is empty"
+    return ValueError(f"line {line}: {pair_of(state, action)}: the {column} {cause}")
+
+
+def pair_of(state: str, action: str) -> str:
+    """Describe a row's pair, for messages."""
+    shown = [repr(text) if integer_in(text) is None else text for text in (state, action)]
+    return "state {}, action {}".format(*shown)
 
 
 def _blocks(

@@ -44,7 +44,7 @@ def _make(env_id: str, arguments: Mapping[str, Any]) -> Any:
     if not env_id:
         raise ValueError("name an environment, as in gym:FrozenLake-v1")
     with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", UserWarning)
+        warnings.simplefilter("always")
         try:
             env = gymnasium.make(env_id, **arguments)
         except gymnasium.error.Error as error:

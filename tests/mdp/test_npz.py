@@ -1,3 +1,4 @@
+import tracemalloc
 import zipfile
 
 import numpy as np
@@ -8,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import fqi
 
 from dense import problems
-from examples import SAMPLES, forest, one_state
+from examples import FOREST_P, FOREST_R, SAMPLES, assert_same_mdp, forest, one_state
 
 
 @given(problem=problems())
@@ -22,9 +23,7 @@ def test_saving_and_loading_changes_nothing(problem, tmp_path):
     )
     mdp.save(tmp_path / "saved.npz")
     loaded = fqi.load_mdp(tmp_path / "saved.npz")
-    for name in fqi.MDP.__annotations__:
-        if not name.startswith("_"):
-            assert_array_equal(getattr(loaded, name), getattr(mdp, name), strict=True)
+    assert_same_mdp(loaded, mdp)
     assert_array_equal(fqi.solve(loaded, 0.1).q, fqi.solve(mdp, 0.1).q)
 
 
@@ -102,3 +101,59 @@ def test_a_file_that_unpacks_past_the_limit_is_refused_unread(tmp_path):
         archive.infolist()[0].file_size = 2**40
     with pytest.raises(ValueError, match="the limit is"):
         fqi.load_mdp(tmp_path / "bomb.npz")
+
+
+def test_a_header_that_claims_a_huge_array_is_refused(tmp_path):
+    header = {"descr": "<f8", "fortran_order": False, "shape": (10**7, 10**7)}
+    with (
+        zipfile.ZipFile(tmp_path / "lie.npz", "w") as archive,
+        archive.open("reward.npy", "w") as f,
+    ):
+        np.lib.format.write_array_header_1_0(f, header)
+    with pytest.raises(ValueError, match="cannot read the array reward"):
+        fqi.load_mdp(tmp_path / "lie.npz")
+
+
+def test_a_huge_state_number_is_out_of_range(arrays, tmp_path):
+    np.savez(tmp_path / "huge.npz", **arrays | {"state": np.full(9, 10**12)})
+    with pytest.raises(ValueError, match="state 1000000000000 is out of range"):
+        fqi.load_mdp(tmp_path / "huge.npz")
+
+
+def test_loading_takes_a_few_numbers_per_transition(tmp_path):
+    rng = np.random.default_rng(0)
+    state, action, _ = np.indices((20_000, 5, 5)).reshape(3, -1)
+    listed = {"state": state, "action": action, "next_state": rng.permutation(state)}
+    np.savez(
+        tmp_path / "big.npz", prob=np.full(state.size, 0.2), reward=np.ones((20_000, 5)), **listed
+    )
+    forest()  # so that importing SciPy does not count
+    tracemalloc.start()
+    fqi.load_mdp(tmp_path / "big.npz")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 50 * state.size
+
+
+def test_bridge_starts_in_state_0_and_ends_at_minus_1(tmp_path):
+    rewards = np.float32([[0, 1], [0, 0], [8, 2]])
+    np.savez(tmp_path / "bridge.npz", transitions=[[1, -1], [2, 0], [-1, -1]], rewards=rewards)
+    mdp = fqi.load_mdp(tmp_path / "bridge.npz", discount=0.5, horizon=3)
+    solution = fqi.solve(mdp)
+    assert_allclose(solution.q, [[2, 1], [4, 1], [8, 2]], atol=1e-8)
+    assert fqi.expected_return(mdp, solution.policy) == pytest.approx(8)
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ({"transitions": [[0, 5]], "rewards": [[0, 0]]}, "action 1: next state 5 is out of range"),
+        ({"transitions": FOREST_P, "rewards": FOREST_R}, "as in BRIDGE, not"),
+        ({"transitions": [[0]]}, "lacks the arrays rewards"),
+        ({"P": FOREST_P, "R": FOREST_R}, "use fqi.MDP.from_arrays"),
+    ],
+)
+def test_other_arrays_are_never_guessed_at(arrays, message, tmp_path):
+    np.savez(tmp_path / "other.npz", **arrays)
+    with pytest.raises(ValueError, match=message):
+        fqi.load_mdp(tmp_path / "other.npz")

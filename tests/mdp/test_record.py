@@ -132,3 +132,28 @@ def test_a_long_chain_stays_sparse():
     assert_allclose(v[-3:], [0.5, 1, 2], atol=1e-8)
     assert reachable.all()
     assert peak < 300 * size
+
+
+def test_the_same_successor_twice_adds_up():
+    twice = sparse.coo_array(([0.25, 0.25, 0.5, 1], ([0, 0, 0, 1], [1, 1, 0, 1])))
+    assert_allclose(fqi.solve(fqi.MDP.from_arrays(twice, [0, 1], discount=0.5)).v, [2 / 3, 2])
+
+
+@pytest.mark.parametrize("form", ["fortran", "strided", "sparse"])
+def test_awkward_arrays_are_accepted_and_never_modified(form):
+    rough = STATE_FIRST * (1 + 1e-9)  # so that the rows have to be renormalised
+    P = {
+        "fortran": np.asfortranarray(rough),
+        "strided": np.repeat(rough, 2, axis=2)[:, :, ::2],
+        "sparse": sparse.coo_array(rough.reshape(6, 3)),
+    }[form]
+    R = FOREST_R[::-1].copy()[::-1]
+    R.flags.writeable = (P.data if form == "sparse" else P).flags.writeable = False
+    mdp = fqi.MDP.from_arrays(P, R, layout="state_first", discount=0.9)
+    assert_allclose(fqi.solve(mdp).v, [26.244, 29.484, 33.484], rtol=0, atol=1e-8)
+
+
+def test_a_huge_sparse_shape_is_refused_at_once():
+    empty = sparse.coo_array((10**10, 10**10))
+    with pytest.raises(ValueError, match="the limit is 100,000,000"):
+        fqi.MDP.from_arrays(empty, empty)

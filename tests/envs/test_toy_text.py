@@ -1,0 +1,110 @@
+import gymnasium
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import fqi
+
+from dense import Dense
+from examples import assert_same_mdp
+
+
+def start_value(mdp):
+    return mdp.initial @ fqi.solve(mdp).v
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("FrozenLake-v1", 0.542026), ("CliffWalking-v1", -12.247898)]
+)
+def test_known_start_values(name, value):
+    assert start_value(fqi.load_mdp(f"gym:{name}", 0.99)) == pytest.approx(value, abs=1e-6)
+
+
+def test_arguments_reach_the_environment():
+    mdp = fqi.load_mdp("gym:FrozenLake-v1(desc=['SFH', 'FFG'], is_slippery=False)", discount=0.5)
+    assert mdp.grid_shape == (2, 3)
+    assert start_value(mdp) == pytest.approx(0.25)
+
+
+@pytest.mark.parametrize(
+    ("name", "horizon"), [("FrozenLake8x8-v1", 200), ("CliffWalkingSlippery-v1", 100)]
+)
+def test_values_match_a_dense_model(name, horizon, tmp_path):
+    env, mdp = gymnasium.make(name).unwrapped, fqi.load_mdp(f"gym:{name}", discount=0.9)
+    size = len(env.P)
+    P, R = np.zeros((size, 4, size)), np.zeros((size, 4))
+    for s, a in np.ndindex(R.shape):
+        for prob, s_next, reward, terminated in env.P[s][a]:
+            P[s, a, s_next] += prob * (not terminated)
+            R[s, a] += prob * reward
+    assert_allclose(fqi.solve(mdp).q, Dense(P, R, None).q_star(0), rtol=0, atol=2e-8)
+    assert_array_equal(mdp.initial, env.initial_state_distrib)
+    assert (mdp.horizon, mdp.state_names) == (horizon, None)
+    mdp.save(tmp_path / "saved.npz")
+    assert_same_mdp(fqi.load_mdp(tmp_path / "saved.npz"), mdp)
+
+
+def test_the_optimal_taxi_earns_its_value_in_gymnasium():
+    solution, env = fqi.solve(fqi.load_mdp("gym:Taxi-v4")), gymnasium.make("Taxi-v4")
+    for seed in range(20):
+        s = start = env.reset(seed=seed)[0]
+        earned, weight, ended = 0, 1, False
+        while not ended:
+            s, reward, terminated, truncated, _ = env.step(solution.policy[s].argmax())
+            earned, weight, ended = earned + weight * reward, weight * 0.95, terminated or truncated
+        assert earned == pytest.approx(solution.v[start], abs=1e-8)
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"), [("FrozenLake-v1", {"is_slippery": False}), ("CliffWalking-v1", {})]
+)
+def test_action_names_say_where_they_lead(name, arguments):
+    mdp, env = fqi.load_mdp(f"gym:{name}"), gymnasium.make(name, **arguments).unwrapped
+    width = mdp.grid_shape[1]
+    s = width + 2
+    moves = {action: env.P[s][a][0][1] - s for a, action in enumerate(mdp.action_names)}
+    assert moves == {"up": -width, "down": width, "left": -1, "right": 1}
+
+
+class Own(gymnasium.Env):
+    observation_space = gymnasium.spaces.Discrete(2, start=1)
+    action_space = gymnasium.spaces.Discrete(1)
+
+    def __init__(self, target=2, prob=1.0):
+        self.P = {1: {0: [(prob, target, 1, False)]}, 2: {0: [(1.0, 1, 4, True)]}}
+
+
+@pytest.fixture
+def own(monkeypatch):
+    spec = gymnasium.envs.registration.EnvSpec("Own-v0", entry_point=Own)
+    monkeypatch.setitem(gymnasium.registry, "Own-v0", spec)
+
+
+def test_a_users_own_environment(own):
+    with pytest.warns(UserWarning, match="gym:Own-v0: it has no initial_state_distrib"):
+        mdp = fqi.load_mdp("gym:Own-v0", discount=0.5)
+    assert mdp.state_names == ("1", "2")
+    assert_allclose(fqi.solve(mdp).v, [3, 4])
+
+
+def test_gymnasiums_warnings_are_plain_text():
+    with pytest.warns(UserWarning, match=r"^gym:FrozenLake: Using the latest [^\x1b]*$"):
+        fqi.load_mdp("gym:FrozenLake")
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("", "name an environment"),
+        ("Frozenlake-v1", "Did you mean: `FrozenLake`"),
+        ("Taxi-v3", "Please use `Taxi-v4`"),
+        ("CartPole-v1", "it has no transition table"),
+        ("Taxi-v4(fickle_passenger=True)", "fickle_passenger acts outside the table"),
+        ("FrozenLake-v1(slippery=False)", "unexpected keyword argument 'slippery'"),
+        ("Own-v0(target=3)", "P leads to state 3"),
+        ("Own-v0(prob=0.7)", "state '1', action 0: the probabilities sum to 0.7"),
+    ],
+)
+def test_what_cannot_be_read_is_refused(name, message, own):
+    with pytest.raises(ValueError, match=f"^gym:.*{message}"):
+        fqi.load_mdp(f"gym:{name}")
