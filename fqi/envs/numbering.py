@@ -26,22 +26,23 @@ class Numbering:
 
 
 def number_states(rows: Rows) -> tuple[Numbering, _Indices, _Indices]:
-    """The states, and each row's state and next state. -1 is the end, unless it has rows."""
-    state, next_state = rows.labels["state"], rows.labels["next_state"]
-    endings = {""}
-    if not any(map(_is_minus_one, state.texts)):
-        endings.update(filter(_is_minus_one, next_state.texts))
-    texts = [text for text in _as_they_appear([state, next_state]) if text not in endings]
-    states, index = _number(rows, ("state", "next_state"), texts)
+    """The states, and each row's state and next state. -1 is the end, unless it has rows.
+
+    This and `number_actions` take their columns out of `rows`, to free the memory.
+    """
+    columns, endings = ("state", "next_state"), {""}
+    if not any(map(_is_minus_one, rows.labels["state"].texts)):
+        endings.update(filter(_is_minus_one, rows.labels["next_state"].texts))
+    states, index = _number(rows, columns, endings)
     index.update(dict.fromkeys(endings, END))
-    return states, state.lookup(index.__getitem__), next_state.lookup(index.__getitem__)
+    state, next_state = (rows.labels.pop(column).lookup(index.__getitem__) for column in columns)
+    return states, state, next_state
 
 
 def number_actions(rows: Rows) -> tuple[Numbering, _Indices]:
     """The actions, and each row's."""
-    action = rows.labels["action"]
-    actions, index = _number(rows, ["action"], _as_they_appear([action]))
-    return actions, action.lookup(index.__getitem__)
+    actions, index = _number(rows, ["action"], set())
+    return actions, rows.labels.pop("action").lookup(index.__getitem__)
 
 
 def _is_minus_one(text: str) -> bool:
@@ -59,8 +60,9 @@ def _as_they_appear(columns: Sequence[Labels]) -> list[str]:
 
 
 def _number(
-    rows: Rows, columns: Sequence[str], texts: list[str]
+    rows: Rows, columns: Sequence[str], skipped: set[str]
 ) -> tuple[Numbering, dict[str, int]]:
+    texts = [t for t in _as_they_appear([rows.labels[c] for c in columns]) if t not in skipped]
     integers = integers_among(texts)
     if huge := next((text for text, n in integers.items() if abs(n) >= MAX_SIZE), None):
         raise ValueError(

@@ -34,7 +34,6 @@ def _listed(rows: Rows) -> dict[str, Any]:
     done = rows.endings()
     states, pair, next_state = number_states(rows)
     actions, action = number_actions(rows)
-    rows.labels.clear()
     _check_pairs(states.count, actions.count, len(pair))
     next_state[done] = END
     pair *= actions.count
