@@ -1,5 +1,6 @@
 """Giving indices to a table's states and actions: integers in order, then names as they appear."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -25,22 +26,23 @@ class Numbering:
 
 
 def number_states(rows: Rows) -> tuple[Numbering, _Indices, _Indices]:
-    """The states, and each row's state and next state. -1 is the end, unless it has rows."""
-    state, next_state = rows.labels["state"], rows.labels["next_state"]
-    endings = {""}
-    if not any(map(_is_minus_one, state.texts)):
-        endings.update(filter(_is_minus_one, next_state.texts))
-    texts = [text for text in _as_they_appear([state, next_state]) if text not in endings]
-    states, index = _number(rows, ("state", "next_state"), texts)
+    """The states, and each row's state and next state. -1 is the end, unless it has rows.
+
+    This and `number_actions` take their columns out of `rows`, to free the memory.
+    """
+    columns, endings = ("state", "next_state"), {""}
+    if not any(map(_is_minus_one, rows.labels["state"].texts)):
+        endings.update(filter(_is_minus_one, rows.labels["next_state"].texts))
+    states, index = _number(rows, columns, endings)
     index.update(dict.fromkeys(endings, END))
-    return states, state.lookup(index.__getitem__), next_state.lookup(index.__getitem__)
+    state, next_state = (rows.labels.pop(column).lookup(index.__getitem__) for column in columns)
+    return states, state, next_state
 
 
 def number_actions(rows: Rows) -> tuple[Numbering, _Indices]:
     """The actions, and each row's."""
-    action = rows.labels["action"]
-    actions, index = _number(rows, ["action"], _as_they_appear([action]))
-    return actions, action.lookup(index.__getitem__)
+    actions, index = _number(rows, ["action"], set())
+    return actions, rows.labels.pop("action").lookup(index.__getitem__)
 
 
 def _is_minus_one(text: str) -> bool:
@@ -58,22 +60,36 @@ def _as_they_appear(columns: Sequence[Labels]) -> list[str]:
 
 
 def _number(
-    rows: Rows, columns: Sequence[str], texts: list[str]
+    rows: Rows, columns: Sequence[str], skipped: set[str]
 ) -> tuple[Numbering, dict[str, int]]:
+    texts = [t for t in _as_they_appear([rows.labels[c] for c in columns]) if t not in skipped]
     integers = integers_among(texts)
     if huge := next((text for text, n in integers.items() if abs(n) >= MAX_SIZE), None):
-        rows.refuse(
-            np.any([rows.labels[column].where(huge.__eq__) for column in columns], axis=0),
-            lambda _: (
-                f"{columns[0]} {huge} is too large; numbers must be below the limit of "
-                f"{MAX_SIZE:,}, so if it is a name, put a letter before it"
-            ),
+        raise ValueError(
+            f"{_first_place(rows, columns, huge)}: {columns[0]} {huge} is too large; numbers must "
+            f"be below the limit of {MAX_SIZE:,}, so if it is a name, put a letter before it"
         )
     numbers = sorted(set(integers.values()))
     names = [text for text in texts if text not in integers]
+    _warn_of_twins(rows, columns, names)
     index = {name: len(numbers) + i for i, name in enumerate(names)}
     if not names and (numbers[0], numbers[-1]) == (0, len(numbers) - 1):
         return Numbering(len(numbers), None), integers
     rank = {number: i for i, number in enumerate(numbers)}
     index.update((text, rank[number]) for text, number in integers.items())
     return Numbering(len(numbers) + len(names), [*map(str, numbers), *names]), index
+
+
+def _warn_of_twins(rows: Rows, columns: Sequence[str], names: list[str]) -> None:
+    """Spreadsheets capitalise words unasked."""
+    spellings: dict[str, str] = {}
+    for name in names:
+        if (twin := spellings.setdefault(name.casefold(), name)) != name:
+            message = f"{twin!r} and {name!r} differ only in case, and count as two {columns[0]}s"
+            warnings.warn(f"{_first_place(rows, columns, name)}: {message}", stacklevel=2)
+            return
+
+
+def _first_place(rows: Rows, columns: Sequence[str], text: str) -> str:
+    found = np.any([rows.labels[column].where(text.__eq__) for column in columns], axis=0)
+    return rows.place(int(found.argmax()))
