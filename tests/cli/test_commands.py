@@ -131,7 +131,7 @@ def test_a_warning_comes_once_for_a_whole_sweep(capfd):
         ("--operator 'munchausen(scale=2)'", "scale must be a number"),
         ("--loss 'huber(delta=0)'", "delta must be a number above 0"),
         ("--loss 'mse(delta=1)'", "unknown argument 'delta'"),
-        ("--diagnostic churn", "did you mean 'policy_churn'?"),
+        ("--diagnostic policy_chrun", "did you mean 'policy_churn'?"),
         ("--device cuda:99", "device 'cuda:99' cannot be used here"),
         ("--lr -1e-3", "lr must be a number above 0, not -0.001"),
         ("--lr nan", "lr must be a number above 0, not nan"),
