@@ -68,6 +68,10 @@ class Part:
     file: SourceFile | None = None  # for file.py:attr
     traits: tuple[str, ...] | None = None  # known for a built-in only
 
+    @property
+    def is_builtin(self) -> bool:
+        return self.traits is not None
+
     def has(self, trait: str) -> bool:
         """Whether it is a built-in with this trait."""
         return trait in (self.traits or ())

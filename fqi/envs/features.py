@@ -31,9 +31,9 @@ FEATURES = Registry(
 def with_features(mdp: MDP, part: Part) -> MDP:
     """The MDP with the (S, D) features that the part makes for it."""
     features = part.call(mdp)
-    if features is mdp.features and part.traits is not None:
+    if features is mdp.features and part.is_builtin:
         return mdp
-    if features is None and part.traits is not None:
+    if features is None and part.is_builtin:
         bare = copy.copy(mdp)
         bare._set(features=None)
         return bare

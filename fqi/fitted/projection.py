@@ -80,9 +80,7 @@ class Projection:
 
     def _fit(self, steps: int, monitors: list[Monitor]) -> None:
         ctx, data = self._ctx, self.data
-        for i, (estimator, monitor) in enumerate(
-            zip(ctx._learner.estimators, monitors, strict=True)
-        ):
+        for i, monitor in enumerate(monitors):
             if monitor.stopped:
                 continue
             weight, draws = self.weights.masses[i], None
@@ -92,7 +90,7 @@ class Projection:
                 draws = self._rng.choice(len(share), (steps, size), p=share)
                 weight = weight / np.where(share > 0, share * size, 1)
             batch = Batch(data.batch.state, data.batch.action, data.targets[i], weight)
-            estimator.fit(batch, steps, monitor, draws)
+            ctx._learner.estimators[i].fit(batch, steps, monitor, draws)
         ctx._learner.changed()
         ctx.fit_step = max(monitor.steps for monitor in monitors)
         ctx.loss = sum(monitor.loss for monitor in monitors) / len(monitors)
@@ -100,9 +98,8 @@ class Projection:
     def _rule_stops(self, *, last: bool) -> bool:
         """The rule sees the last step too, in case it wants to keep that one."""
         ctx, rule = self._ctx, self._parts.stop
-        if not (
-            last or (rule.is_due(ctx.fit_step) and ctx.fit_step >= ctx.settings.min_project_steps)
-        ):
+        due = rule.is_due(ctx.fit_step) and ctx.fit_step >= ctx.settings.min_project_steps
+        if not (due or last):
             return False
         answer = rule(ctx)
         with rule.blamed():

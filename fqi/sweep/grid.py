@@ -52,7 +52,7 @@ def plan_jobs(values: Mapping[str, Sequence[Any]], out: Path) -> list[Job]:
 def _try_parts(plan: Plan) -> None:
     """Build what only building can check: a part's arguments, a user's module, the device."""
     parts = Parts(plan)
-    if parts.loss and plan.loss.traits is not None:  # a built-in loss checks them when it is called
+    if parts.loss and plan.loss.is_builtin:  # it checks its arguments when it is called
         from fqi.fitted.projectors.reference import try_loss
 
         try_loss(parts.loss)
@@ -62,7 +62,7 @@ def _try_parts(plan: Plan) -> None:
 
 
 def _warn_of_idle_settings(given: Iterable[str], sources: Sequence[Part]) -> None:
-    if any(part.traits is None or "minibatches" in part.arguments for part in sources):
+    if any(not part.is_builtin or "minibatches" in part.arguments for part in sources):
         return
     for name in given:
         if name in DATA_SETTINGS and not any(part.has(name) for part in sources):
