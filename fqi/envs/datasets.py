@@ -18,6 +18,8 @@ from fqi.mdp.archive import open_archive
 from fqi.mdp.samples import Indices, Samples
 from fqi.mdp.transitions import END, check_size
 
+SUFFIXES = (".csv", ".tsv", ".txt", ".npz")
+
 _REQUIRED, _OPTIONAL = ("state", "action", "next_state"), ("reward", "done")
 _UNKNOWN = -2
 
@@ -32,7 +34,7 @@ def read_dataset(path: str | os.PathLike[str], mdp: MDP) -> Samples:
     with reading(path):
         if path.suffix.lower() == ".npz":
             return _samples(_read_arrays(path), mdp)
-        if path.suffix.lower() in (".csv", ".tsv", ".txt"):
+        if path.suffix.lower() in SUFFIXES:
             return _samples(read_table(path, _REQUIRED, _OPTIONAL), mdp)
         raise ValueError("a data set must be .csv, .tsv, .txt or .npz")
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fqi.checks import unknown_name
+from fqi.envs.features import FEATURES, with_features
 from fqi.envs.headers import find_header
 from fqi.envs.maps import read_map
 from fqi.envs.origin import reading
@@ -35,12 +36,20 @@ class _DataFile:
     spelled_arguments: str = ""
 
 
-def load_mdp(source: Source, discount: float | None = None, horizon: int | None = None) -> MDP:
+def load_mdp(
+    source: Source,
+    discount: float | None = None,
+    horizon: int | None = None,
+    *,
+    features: str | Callable[[MDP], Any] = "own",
+) -> MDP:
     """Load a suite name, a file, "gym:FrozenLake-v1", or what a function makes ("my.py:make").
 
     A file is a table of transitions (.csv, .tsv), a map (.map), either of those as .txt, or a .npz.
     `discount` and `horizon` take the place of the MDP's own. The defaults are 0.95 and 100.
+    `features` is "own", "onehot", "random", "smooth", or a function from the MDP to (S, D).
     """
+    chosen = FEATURES.resolve(features)
     if isinstance(source, MDP):
         mdp = source
     elif file := _data_file(source):
@@ -48,7 +57,7 @@ def load_mdp(source: Source, discount: float | None = None, horizon: int | None 
             mdp = _read(file)
     else:
         mdp = _make(ENVIRONMENTS.resolve(source))
-    return mdp.replace(discount=discount, horizon=horizon)
+    return with_features(mdp.replace(discount=discount, horizon=horizon), chosen)
 
 
 def identify_data(source: str) -> tuple[str, str, str] | None:

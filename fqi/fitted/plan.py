@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from fqi.envs import load_mdp
-from fqi.envs.datasets import read_dataset
-from fqi.envs.features import FEATURES, with_features
+from fqi.envs.datasets import SUFFIXES, read_dataset
+from fqi.envs.features import FEATURES
 from fqi.fitted.architecture import Architecture, parse_architecture
 from fqi.fitted.catalog import DATA, DIAGNOSTICS, LOSSES, OPERATORS, SCHEMES, STOPS
 from fqi.fitted.projectors import choose_backend
@@ -83,7 +83,8 @@ def dataset_file(data: object) -> Path | None:
         return Path(data).expanduser()
     if isinstance(data, str):
         path = Path(data).expanduser()
-        if path.suffix[1:].isalpha() and path.suffix != ".py" and ":" not in path.name:
+        looks_like_a_file = path.suffix[1:].isalpha() and ":" not in path.name
+        if path.suffix.lower() in SUFFIXES or (looks_like_a_file and path.suffix != ".py"):
             return path
     return None
 
@@ -92,7 +93,9 @@ def _solved_env(settings: Settings, features: Part, cache: Cache) -> tuple[MDP, 
     env = settings.env if isinstance(settings.env, str) else id(settings.env)
     key = env, settings.discount, settings.horizon, settings.ent_wt, features.name
     if key not in cache:
-        mdp = with_features(load_mdp(settings.env, settings.discount, settings.horizon), features)
+        mdp = load_mdp(
+            settings.env, settings.discount, settings.horizon, features=settings.features
+        )
         prefix = f"{env}: " if isinstance(env, str) else ""
         try:
             oracle = Oracle(mdp, settings.ent_wt)

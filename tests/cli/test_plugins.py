@@ -65,10 +65,10 @@ def test_a_bad_plugin_fails_its_own_run(flags, body, message):
 
 def test_a_data_set_counts_by_its_content():
     for reward in (1, 1, 2):
-        Path("steps.csv").write_text(f"s;a;r;next\n0;1;{reward};1\n1;0;0;0\n")
-        assert sweep("--data steps.csv") == 0
+        Path("steps 12:30.csv").write_text(f"s;a;r;next\n0;1;{reward};1\n1;0;0;0\n")
+        assert sweep("--data 'steps 12:30.csv'") == 0
     params = [json.loads(path.read_text()) for path in Path("runs").glob("*/params.json")]
-    assert [each["data"] for each in params] == ["steps.csv"] * 2
+    assert [each["data"] for each in params] == ["steps 12:30.csv"] * 2
     assert set(fqi.load_results("runs").total_samples) == {2}
 
 

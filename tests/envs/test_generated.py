@@ -6,7 +6,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 import fqi
-from fqi.envs.features import FEATURES, with_features
 from fqi.mdp.matrix import transition_matrix
 
 from dense import random_problem
@@ -73,7 +72,7 @@ def test_bad_sizes_are_refused_at_once(settings, message):
 
 
 def features(mdp, name):
-    return with_features(mdp, FEATURES.resolve(name)).features
+    return fqi.load_mdp(mdp, features=name).features
 
 
 def test_smooth_features_are_gaussians_averaged_ten_times():
