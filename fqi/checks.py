@@ -53,10 +53,12 @@ def _shown(value: object) -> str:
 
 
 def switch(name: str, value: object) -> bool:
-    """`value`, if it is true or false."""
-    if not isinstance(value, bool | np.bool_):
+    """`value`, if it is true or false: Python's, NumPy's or torch's."""
+    if hasattr(value, "item") and np.shape(value) == ():  # type: ignore[call-overload]
+        value = value.item()
+    if not isinstance(value, bool):
         raise ValueError(f"{name} must be true or false, not {value!r}")
-    return bool(value)
+    return value
 
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> ValueError:
@@ -72,6 +74,8 @@ def real_array(
     name: str, values: ArrayLike, shape: tuple[int, ...] | None = None
 ) -> NDArray[np.float64]:
     """`values` as a C-ordered float64 array. It is a copy only where it has to be."""
+    if hasattr(values, "detach"):  # a torch tensor, perhaps with a gradient or on a GPU
+        values = values.detach().cpu()
     try:
         array = np.asarray(values)
     except ValueError:

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fqi.checks import COUNT
+from fqi.checks import COUNT, real_array
 from fqi.files import replacing, spreadsheet_text
 
 PROGRESS_FILE, DEBUG_FILE = "progress.csv", "debug.log"
@@ -49,7 +49,7 @@ class Logger:
 
     def record_tabular_stats(self, key: str, values: ArrayLike) -> None:
         """Record `key_mean`, `key_max` and `key_min`; nan if there are no values."""
-        array = np.asarray(values, dtype=np.float64)
+        array = real_array(f"column {key!r}", values)
         for name, statistic in (("mean", array.mean), ("max", array.max), ("min", array.min)):
             self.record_tabular(f"{key}_{name}", statistic() if array.size else np.nan)
 

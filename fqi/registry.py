@@ -12,7 +12,7 @@ import inspect
 import re
 import sys
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
@@ -97,7 +97,7 @@ class Part:
 
     def call(self, *positional: object) -> Any:
         """Call the part with its arguments, for the thing that it makes."""
-        maker = self._load_accepting_arguments()
+        maker = self.check_arguments()
         try:
             return maker(*positional, **self.arguments)
         except (Exception, SystemExit) as error:
@@ -105,7 +105,7 @@ class Part:
 
     def build(self) -> Any:
         """A fresh instance of a class, or a function with its arguments filled in."""
-        function = self._load_accepting_arguments()
+        function = self.check_arguments()
         if inspect.isclass(function):
             return self.call()
         if not self.arguments:
@@ -120,16 +120,25 @@ class Part:
         place = f", line {lines[-1]}" if lines else ""
         return ValueError(f"{self.kind} {self.name!r}{place}: {cause}")
 
-    def _load_accepting_arguments(self) -> Callable[..., Any]:
+    def check_arguments(self, also: Collection[str] = ()) -> Callable[..., Any]:
+        """Load the part, and refuse an argument that is neither a parameter of it nor in `also`."""
         function = self.load()
-        if self.arguments:
+        if keys := self.arguments.keys() - also:
             parameters = inspect.signature(function).parameters
-            takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-            for key in self.arguments:
-                if key not in parameters and not takes_any:
-                    optional = [p.name for p in parameters.values() if p.default is not p.empty]
-                    raise self.failure(unknown_name("argument", key, optional))
+            if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+                for key in sorted(keys - parameters.keys()):
+                    known = dict.fromkeys([*optional_parameters(function), *also])
+                    raise self.failure(unknown_name("argument", key, known))
         return function
+
+
+def optional_parameters(function: Callable[..., Any]) -> dict[str, Any]:
+    """The parameters that have a default, with it."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:  # a compiled function may have no signature
+        return {}
+    return {p.name: p.default for p in parameters if p.default is not p.empty}
 
 
 @dataclass(frozen=True)
@@ -143,7 +152,8 @@ class Registry:
     def resolve(self, wanted: object) -> Part:
         """Find the part for a name. A function, class or instance stands for itself."""
         if callable(wanted):
-            return Part(self.kind, getattr(wanted, "__name__", type(wanted).__name__), wanted)
+            inner = wanted.func if isinstance(wanted, functools.partial) else wanted
+            return Part(self.kind, getattr(inner, "__name__", type(inner).__name__), wanted)
         if not isinstance(wanted, str):
             raise ValueError(f"{self.kind} must be a name, a function or a class, not {wanted!r}")
         name, arguments = self._parse(wanted.strip())
@@ -191,5 +201,6 @@ class Registry:
         except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
             pass
         raise ValueError(
-            f"{self.kind} {text!r}: give each argument once, as name=literal: buffer(size=20)"
+            f"{self.kind} {text!r}: give each argument once, as name=literal, with text in "
+            "quotes: buffer(size=20), offline(recipe='expert')"
         )

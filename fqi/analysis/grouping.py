@@ -6,17 +6,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fqi.analysis.loading import Run
-from fqi.run_folder import DIGEST_SUFFIX
+from fqi.run_folder import DIGEST_SUFFIX, DONE
 
 _ALWAYS_SHOWN = ("env", "wscheme")
 
 
 @dataclass(frozen=True)
 class Group:
-    """The seeds of one configuration. `labels` has env, wscheme, and what varies within an env."""
+    """The seeds of one configuration. `labels` has env, wscheme, and what varies within an env.
+
+    `repeats` are runs of a seed that is already in `runs`, asked for in other words, as with
+    `--discount` at the MDP's own. They are no further evidence.
+    """
 
     labels: dict[str, str]
     runs: list[Run]
+    repeats: list[Run]
 
     def count(self, status: str) -> int:
         return sum(run.result["status"] == status for run in self.runs)
@@ -40,9 +45,20 @@ def group_runs(runs: Sequence[Run]) -> list[Group]:
     for i, run in enumerate(runs):
         members[tuple(labels[name][i] for name in shown)].append(run)
     return [
-        Group(dict(zip(shown, key, strict=True)), members[key])
+        Group(dict(zip(shown, key, strict=True)), *_one_per_seed(members[key]))
         for key in sorted(members, key=lambda key: [_natural(label) for label in key])
     ]
+
+
+def _one_per_seed(runs: Sequence[Run]) -> tuple[list[Run], list[Run]]:
+    """A run for each seed, one that came to its end if there is any; and the others."""
+    chosen: dict[object, Run] = {}
+    for run in runs:
+        seed = run.params.get("seed", run.name)
+        if seed not in chosen or chosen[seed].result["status"] not in DONE:
+            chosen[seed] = run
+    names = {run.name for run in chosen.values()}
+    return list(chosen.values()), [run for run in runs if run.name not in names]
 
 
 def _labels(runs: Sequence[Run], name: str) -> list[str]:

@@ -37,7 +37,7 @@ def write_summary(groups: Sequence[Group], path: Path) -> None:
         | run.params
         | {"error": run.result.get("error") or ""}
         for group in groups
-        for run in group.runs
+        for run in group.runs + group.repeats
     ]
     as_text = [
         {key: spreadsheet_text(x) if isinstance(x, str) else x for key, x in row.items()}

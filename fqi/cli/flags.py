@@ -38,6 +38,8 @@ class Parser(argparse.ArgumentParser):
         for field in fields:
             default = " ".join(map(str, defaults.get(field.name, [field.default])))
             reader, metavar = _READERS[_kind(field.type)]
+            if field.default is None and reader is _number:
+                reader = _number_or_none
             group.add_argument(
                 f"--{field.name.replace('_', '-')}",
                 action=_Values,
@@ -70,6 +72,10 @@ def _number(text: str) -> int | float:
             continue
     hint = "; use a decimal point, and spaces between values" if "," in text else ""
     raise argparse.ArgumentTypeError(f"{text!r} is not a number{hint}")
+
+
+def _number_or_none(text: str) -> int | float | None:
+    return None if text.lower() == "none" else _number(text)
 
 
 def _switch(text: str) -> bool:

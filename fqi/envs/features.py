@@ -1,18 +1,19 @@
 """Features for any MDP: what the network sees of a state, whatever the dynamics are."""
 
 import copy
+import warnings
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fqi.checks import COUNT
+from fqi.checks import COUNT, Interval
 from fqi.envs.building import environment_rng, random_features
 from fqi.mdp import MDP
 from fqi.mdp.matrix import transition_matrix
 from fqi.registry import Entry, Part, Registry
 
 _MAX_ENTRIES = 10**8
-_SMOOTHING_ROUNDS = 10
+_ROUNDS, _LEAST_SPREAD = Interval(0, 1000), 0.01
 
 FEATURES = Registry(
     "features",
@@ -22,7 +23,7 @@ FEATURES = Registry(
         "onehot": Entry("fqi.envs.features:one_hot", "one per state"),
         "random": Entry("fqi.envs.features:random", "uniform on [-1, 1]: random(size=16, seed=0)"),
         "smooth": Entry(
-            "fqi.envs.features:smooth", "alike for neighbours: smooth(size=16, seed=0)"
+            "fqi.envs.features:smooth", "alike for neighbours: smooth(size=16, rounds=10)"
         ),
     },
 )
@@ -60,8 +61,8 @@ def random(mdp: MDP, *, size: int = 16, seed: int = 0) -> NDArray[np.float64]:
     return random_features(mdp.num_states, _checked_size(mdp, size), environment_rng(seed))
 
 
-def smooth(mdp: MDP, *, size: int = 16, seed: int = 0) -> NDArray[np.float64]:
-    """Gaussian, then averaged ten times over each state's successors under the uniform policy."""
+def smooth(mdp: MDP, *, size: int = 16, rounds: int = 10, seed: int = 0) -> NDArray[np.float64]:
+    """Gaussian, then averaged `rounds` times over each state's successors, for all actions."""
     from scipy import sparse
 
     num_states, num_actions = mdp.rewards.shape
@@ -69,8 +70,14 @@ def smooth(mdp: MDP, *, size: int = 16, seed: int = 0) -> NDArray[np.float64]:
     over_actions = sparse.kron(sparse.eye_array(num_states), np.ones((1, num_actions)), "csr")
     successors = over_actions @ transition_matrix(mdp)
     total = successors.sum(axis=1)[:, None]
-    for _ in range(_SMOOTHING_ROUNDS):  # a state without successors keeps its own
+    for _ in range(_ROUNDS.integer("rounds", rounds)):  # a state without successors keeps its own
         np.divide(successors @ features, total, out=features, where=total > 0)
+    if num_states > 1 and (spread := features.std(axis=0).mean()) < _LEAST_SPREAD:
+        warnings.warn(
+            f"this MDP mixes so fast that smooth features differ by only {spread:.1g} between "
+            "states; try --features 'smooth(rounds=1)'",
+            stacklevel=1,
+        )
     return features
 
 

@@ -26,6 +26,8 @@ _MAX_LOGIT, _DUAL_RATE = 2.0, 0.5
 class FeatureMatching:
     """Weigh each sample by p over its share of the data."""
 
+    relative = True
+
     def __init__(self, epsilon: float = 0.1) -> None:
         self._epsilon = NON_NEGATIVE.number("epsilon", epsilon)
         self._multiplier, self._gap = 1.0, 0.0

@@ -45,7 +45,7 @@ SCHEMES = Registry(
             "weighting:pi", "visitation of the policy as it is being fitted", "model", every=5
         ),
         "robust_prioritized": _entry(
-            "weighting:robust_prioritized", "the Bellman error |Q - Y|", every=5
+            "weighting:robust_prioritized", "the Bellman error |Q - Y|", every=5, relative=True
         ),
         "robust_adversarial": _entry(
             "weighting:Adversary", "visitation of an adversary paid |Q - Y|", "model", every=5
@@ -111,7 +111,7 @@ STOPS = Registry(
     "fqi.stopping",
     {
         "tolerance": _entry(
-            "stopping:never", "stop once the loss has settled", every=None, tolerance=True
+            "stopping:never", "stop once the loss has settled", every=None, until_settled=True
         ),
         "none": _entry("stopping:never", "always take max_project_steps", every=None),
         "validation": _entry(

@@ -60,7 +60,14 @@ def iterate(ctx: Context, parts: Parts) -> Iterator[Record]:
         if not math.isfinite(learner.size):
             yield Record(np.full_like(ctx.q, np.nan), ctx.q_star, *fitted, math.nan, diverged=True)
             return
-        diverged = diverged or learner.size > limit
+        reference = ctx._reference()
+        # An operator that aims elsewhere may do so at a far larger Q, which is no divergence.
+        size = (
+            learner.size
+            if reference is ctx.q_star
+            else np.abs(ctx.q - reference + ctx.q_star).max()
+        )
+        diverged = diverged or bool(size > limit)
         for slot in parts.all():
             slot.hook("after_projection", ctx)
-        yield Record(ctx.q, ctx._reference(), *fitted, projection.squared_error(), diverged)
+        yield Record(ctx.q, reference, *fitted, projection.squared_error(), diverged)

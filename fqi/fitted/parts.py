@@ -18,7 +18,7 @@ class Parts:
         self.data = slot(plan.data, every=None, minibatches=False)
         self.scheme = slot(plan.scheme, every=None, relative=False)
         self.loss = None if is_squared_error(plan.loss) else slot(plan.loss)
-        self.stop = slot(plan.stop, every=1, tolerance=False)
+        self.stop = slot(plan.stop, every=1, until_settled=False)
         self.diagnostics = [slot(part) for part in plan.diagnostics]
 
     def all(self) -> list[Slot]:

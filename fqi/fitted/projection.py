@@ -34,7 +34,7 @@ class Projection:
         """Fit until a rule or the last step ends it, then go back to any step that was kept."""
         ctx, parts, settings = self._ctx, self._parts, self._ctx.settings
         limits = settings.atol, settings.rtol
-        atol, rtol = limits if parts.stop.options["tolerance"] else (-math.inf, -math.inf)
+        atol, rtol = limits if parts.stop.options["until_settled"] else (-math.inf, -math.inf)
         monitors = [Monitor(atol, rtol, settings.min_project_steps) for _ in self._targets]
         parts.stop.renew()
         while True:

@@ -87,6 +87,7 @@ def run(settings: Settings, *, logger: Logger | None = None) -> Result:
 def execute(plan: Plan, logger: Logger, on_row: Callable[[Row], None]) -> Result:
     """Drive the loop, logging each iteration and passing its row to `on_row`."""
     parts, period = Parts(plan), plan.settings.snapshot_every
+    logger._windows.clear()  # one that served an earlier run
     rows: list[Row] = []
     kept: defaultdict[str, list[Any]] = defaultdict(list)
     with make_learner(plan, parts) as learner:

@@ -1,15 +1,16 @@
 """A part, built for one run: its options, its own randomness, and the blame for its errors."""
 
+import copy
 import dataclasses
-import inspect
-from collections.abc import Callable, Collection, Iterator, Mapping
+import functools
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from fqi.checks import COUNT, Interval, switch
-from fqi.registry import Part
+from fqi.registry import Part, optional_parameters
 
 if TYPE_CHECKING:
     from fqi.fitted.context import Context
@@ -20,32 +21,32 @@ _ESTIMATORS = Interval(1, 100)
 class Slot:
     """`defaults` are the options that the loop reads of this kind of part.
 
-    Any part takes them in its name, as in `pi(every=5)`, or has them as attributes.
+    Any part takes them in its name, as in `pi(every=5)`. It may also have them as attributes, or
+    as parameters with a default.
     """
 
     def __init__(self, part: Part, rng: np.random.Generator, defaults: Mapping[str, Any]) -> None:
-        only_for_the_loop = defaults.keys() - _parameters(part.load())
-        its_own = {key: x for key, x in part.arguments.items() if key not in only_for_the_loop}
+        is_named = isinstance(part.source, str)
+        part = _without_partial(part, defaults)
+        self._loaded = part.load()
+        declared = optional_parameters(self._loaded)
+        part.check_arguments(also=defaults)
+        for_the_loop = defaults.keys() - declared.keys()
+        its_own = {key: x for key, x in part.arguments.items() if key not in for_the_loop}
         self._part, self._rng = dataclasses.replace(part, arguments=its_own), rng
-        self.renew()
-        self._parameters = _parameters(getattr(self.instance, "forward", self.instance))
+        # An object in a module would otherwise carry its state to the worker's next run.
+        self.instance = self._copy() if is_named else self._part.build()
         with self.blamed():
-            self.options = {
-                name: _checked(
-                    name, part.arguments.get(name, getattr(self.instance, name, default))
-                )
-                for name, default in defaults.items()
-            }
+            if not callable(self.instance):
+                raise ValueError("the class has no __call__ method")
+            self.options = {}
+            for name, default in defaults.items():
+                own = getattr(self.instance, name, declared.get(name, default))
+                self.options[name] = _checked(name, part.arguments.get(name, own))
 
     def renew(self) -> None:
-        """Build the part afresh."""
-        self.instance = self._part.build()
-        if not callable(self.instance):
-            raise self._part.failure(ValueError("the class has no __call__ method"))
-
-    def takes(self, parameter: str) -> bool:
-        """Whether a call of the part has a parameter of this name."""
-        return parameter in self._parameters
+        """Start again from the part as it was given."""
+        self.instance = self._copy()
 
     def __call__(self, ctx: "Context", *arguments: object) -> Any:
         return self.hook("__call__", ctx, *arguments)
@@ -77,12 +78,21 @@ class Slot:
         except (Exception, SystemExit) as error:
             raise self._part.failure(error) from error
 
+    def _copy(self) -> Any:
+        """A class is built, a function stays itself, and any other object is copied."""
+        with self.blamed():
+            source = copy.deepcopy(self._loaded)
+        return dataclasses.replace(self._part, source=source).build()
 
-def _parameters(function: Callable[..., Any]) -> Collection[str]:
-    try:
-        return inspect.signature(function).parameters
-    except ValueError:  # a compiled function may have no signature
-        return ()
+
+def _without_partial(part: Part, options: Collection[str]) -> Part:
+    """functools.partial would hide a function's attributes, and that a class is a class."""
+    loaded = part.load()
+    if not isinstance(loaded, functools.partial) or loaded.args:
+        return part
+    stated = {name: x for name, x in vars(loaded).items() if name in options}
+    arguments = {**loaded.keywords, **stated, **part.arguments}
+    return dataclasses.replace(part, source=loaded.func, arguments=arguments)
 
 
 def _checked(option: str, value: object) -> Any:

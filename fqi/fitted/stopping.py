@@ -1,7 +1,7 @@
 """Stopping rules: when a projection ends, and at which step's parameters.
 
 A rule takes the Context, and returns True to stop. It is built afresh for each projection. With
-the option `tolerance`, the projector also stops by itself once the loss has settled: see Monitor.
+the option `until_settled`, the projector also stops by itself on atol and rtol: see Monitor.
 """
 
 import math

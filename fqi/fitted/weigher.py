@@ -1,7 +1,7 @@
 """From a scheme's answer to the weight of each sample.
 
 With μ a pair's share of the data, a scheme is a distribution w, and a sample counts w / μ. If it
-is `relative`, or answers for each row, a sample counts w.
+is `relative`, a sample counts w, and it may answer for each row.
 """
 
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ def ask(scheme: Slot, ctx: Context) -> Numbers:
     """The scheme's answer, (S, A) or (N,): checked, 0 at forbidden pairs, and summing to 1."""
     answer = scheme(ctx)
     with scheme.blamed():
-        weights = _checked(answer, ctx)
+        weights = _checked(answer, ctx, relative=scheme.options["relative"])
     largest = weights.max()
     everywhere = ctx.mdp.allowed if weights.ndim == 2 else np.ones_like(weights)
     weights = weights / largest if largest > 0 else everywhere.astype(np.float64)
@@ -43,7 +43,9 @@ def ask(scheme: Slot, ctx: Context) -> Numbers:
 def weigh(answer: Numbers, data: Data, *, relative: bool) -> Weights:
     """Apply an answer to the data."""
     if answer.ndim == 1:
-        table = validation = _distribution(data.tabulated(data.batch.weight * answer), data)
+        table = _distribution(data.tabulated(data.batch.weight * answer), data)
+        # Such an answer says nothing of the pairs outside the data, which validation is about.
+        validation = table if data.samples is None else data.population
     elif relative and data.samples is not None:
         table = _distribution(data.distribution * answer, data)
         validation = _distribution(data.population * answer, data)
@@ -52,7 +54,7 @@ def weigh(answer: Numbers, data: Data, *, relative: bool) -> Weights:
     if data.samples is None:
         return Weights(table, validation, [table.ravel()[data.pair]] * len(data.shares))
     factors = answer if answer.ndim == 1 else answer.ravel()[data.pair]
-    if answer.ndim == 2 and not relative:
+    if not relative:
         factors = factors / data.distribution.ravel()[data.pair]
     return Weights(table, validation, [_masses(factors, share) for share in data.shares])
 
@@ -72,17 +74,17 @@ def _distribution(table: Table, data: Data) -> Table:
     return read_only(table / total) if total > 0 else data.distribution
 
 
-def _checked(answer: Numbers | None, ctx: Context) -> Numbers:
+def _checked(answer: Numbers | None, ctx: Context, *, relative: bool) -> Numbers:
     allowed, batch = ctx.mdp.allowed, ctx.batch
     if answer is None:
         raise ValueError(f"it returned nothing, instead of weights of shape {allowed.shape}")
     weights = real_array("its weights", answer)
     if weights.shape == allowed.shape:
         weights = np.where(allowed, weights, 0)
-    elif weights.shape != batch.state.shape:
+    elif not (relative and weights.shape == batch.state.shape):
         raise ValueError(
-            f"its weights must have shape {allowed.shape}, not {weights.shape}; "
-            f"or {batch.state.shape}, for the rows of ctx.batch"
+            f"its weights must have shape {allowed.shape}, not {weights.shape}; a scheme with "
+            f"`relative = True` may also give {batch.state.shape}, for the rows of ctx.batch"
         )
     if not (weights.min() >= 0 and weights.max() < np.inf):
         bad = int(np.flatnonzero(~((weights >= 0) & (weights < np.inf)))[0])

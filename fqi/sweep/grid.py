@@ -5,6 +5,7 @@ import itertools
 import math
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,6 @@ from fqi.fitted.learner import make_learner
 from fqi.fitted.parts import Parts
 from fqi.fitted.plan import Cache, Plan, dataset_file, make_plan
 from fqi.fitted.settings import Settings
-from fqi.registry import Part
 from fqi.sweep.job import Job
 from fqi.sweep.naming import describe, identify_source
 
@@ -35,9 +35,14 @@ def plan_jobs(values: Mapping[str, Sequence[Any]], out: Path) -> list[Job]:
     ]
     cache: Cache = {}
     identify = functools.cache(identify_source)
-    jobs = {}
+    jobs, always_idle = {}, set(values)
     for settings in grid:
         plan = make_plan(settings, cache)
+        always_idle &= (idle := _idle_settings(plan) & values.keys())
+        if idle:  # or one run would be made once for each of their values
+            plan = replace(
+                plan, settings=replace(settings, **{x: getattr(Settings, x) for x in idle})
+            )
         files = {"env": identify(str(settings.env))}
         if dataset_file(settings.data):
             files["data"] = identify(str(settings.data))
@@ -45,7 +50,7 @@ def plan_jobs(values: Mapping[str, Sequence[Any]], out: Path) -> list[Job]:
         if settings.seed == grid[0].seed:
             _try_parts(plan)
         jobs[name] = Job(plan, out / name, params)
-    _warn_of_idle_settings(values, [job.plan.data for job in jobs.values()])
+    _warn_of_idle(sorted(always_idle))
     return list(jobs.values())
 
 
@@ -53,7 +58,7 @@ def _try_parts(plan: Plan) -> None:
     """Build what only building can check: a part's arguments, a user's module, the device."""
     parts = Parts(plan)
     if parts.loss and plan.loss.is_builtin:  # it checks its arguments when it is called
-        from fqi.fitted.projectors.reference import try_loss
+        from fqi.fitted.projectors.loss import try_loss
 
         try_loss(parts.loss)
     if plan.arch.module or plan.settings.device != "cpu":
@@ -61,11 +66,14 @@ def _try_parts(plan: Plan) -> None:
             pass
 
 
-def _warn_of_idle_settings(given: Iterable[str], sources: Sequence[Part]) -> None:
-    if any(not part.is_builtin or "minibatches" in part.arguments for part in sources):
-        return
-    for name in given:
-        if name in DATA_SETTINGS and not any(part.has(name) for part in sources):
-            readers = [key for key, entry in DATA.builtins.items() if name in entry.traits]
-            message = f"{name} changes nothing here; it is for --data {' or '.join(readers)}"
-            warnings.warn(message, stacklevel=3)
+def _idle_settings(plan: Plan) -> set[str]:
+    """The settings of sampling that nothing in this run reads. A plugin might read any."""
+    if not all(part.is_builtin for part in plan.parts) or "minibatches" in plan.data.arguments:
+        return set()
+    return {name for name in DATA_SETTINGS if not plan.data.has(name)}
+
+
+def _warn_of_idle(names: Iterable[str]) -> None:
+    for name in names:
+        readers = " or ".join(key for key, entry in DATA.builtins.items() if name in entry.traits)
+        warnings.warn(f"{name} changes nothing here; it is for --data {readers}", stacklevel=3)

@@ -72,7 +72,23 @@ def test_a_data_set_counts_by_its_content():
     assert set(fqi.load_results("runs").total_samples) == {2}
 
 
-def test_a_flag_that_no_run_reads_gets_a_warning(capsys):
-    assert sweep("--data exact sampled --num-samples 8 --batch-size 8") == 0
+def test_an_object_in_a_file_starts_afresh_in_each_run():
+    Path("my.py").write_text(
+        "class Count:\n    n = 0\n    def __call__(self, ctx):\n"
+        "        self.n += 1\n        return self.n\ncount = Count()\n"
+    )
+    assert sweep("--diagnostic my.py:count --seed 1 --workers 1") == 0
+    assert list(fqi.load_results("runs").Count) == [1, 2, 1, 2]
+
+
+def test_one_run_in_two_spellings_counts_once(capsys):
+    assert sweep("--discount none 0.95") == 0
+    assert re.search(r"cliffwalk +none +1 ", capsys.readouterr().out)
+    assert len(pd.read_csv("runs/summary.csv")) == 2
+
+
+def test_a_flag_that_a_run_does_not_read_makes_no_more_of_it(capsys):
+    assert sweep("--data exact sampled --num-samples 4 8 --batch-size 8") == 0
+    assert list(pd.read_csv("runs/summary.csv").data) == ["exact", "sampled", "sampled"]
     warnings = [line for line in capsys.readouterr().err.splitlines() if "warning" in line]
     assert warnings == ["warning: batch_size changes nothing here; it is for --data replay"]

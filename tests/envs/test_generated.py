@@ -75,6 +75,7 @@ def features(mdp, name):
     return fqi.load_mdp(mdp, features=name).features
 
 
+@pytest.mark.filterwarnings("ignore:.*mixes so fast")
 def test_smooth_features_are_gaussians_averaged_ten_times():
     problem = random_problem(3, ends=True, forbids=True)
     problem.P[4] = 0  # state 4 has no successors
@@ -83,6 +84,13 @@ def test_smooth_features_are_gaussians_averaged_ten_times():
     chain /= chain.sum(axis=1, keepdims=True)
     expected = np.linalg.matrix_power(chain, 10) @ np.random.default_rng(5).normal(size=(11, 3))
     assert_allclose(features(problem.mdp(), "smooth(size=3, seed=5)"), expected, atol=1e-6)
+
+
+def test_smoothing_away_all_differences_gets_a_warning():
+    with pytest.warns(UserWarning, match="mixes so fast"):
+        features("garnet", "smooth")
+    assert features("garnet", "smooth(rounds=1)").std(axis=0).min() > 0.1
+    assert features("grid16onehot", "smooth").std(axis=0).min() > 0.1
 
 
 def test_features_replace_the_mdps_own_and_leave_it_alone():

@@ -35,7 +35,7 @@ def assert_sound(result, mdp=MDP):
     assert not result.q[~mdp.allowed].any()
 
 
-@pytest.mark.filterwarnings("ignore:.*returns_normalized is nan")
+@pytest.mark.filterwarnings("ignore:.*returns_normalized is nan", "ignore:.*mixes so fast")
 @pytest.mark.parametrize("data", DATA.builtins)
 @pytest.mark.parametrize(("kind", "name"), [part for part in PARTS if part[0] != "data"])
 def test_every_part_runs_on_every_kind_of_data_and_repeats_itself(kind, name, data):
@@ -88,6 +88,9 @@ def test_parts_combine_freely(settings):
         ({"loss": "cql", "backend": "fused"}, "loss 'cql' needs backend 'torch' or 'auto'"),
         ({"data": "offline(recipe='exprt')"}, "did you mean 'expert'"),
         ({"data": "sampled(every=0)"}, "every must be a whole number"),
+        ({"wscheme": "pi(evry=5)"}, "did you mean 'every'"),
+        ({"data": "offline(recipe=expert)"}, "text in quotes"),
+        ({"arch": lambda d, a: torch.nn.Linear(d + 1, a)}, "arch '<lambda>': RuntimeError"),
         ({"wscheme": "pi(relative=1)"}, "relative must be true or false"),
     ],
 )
@@ -129,7 +132,7 @@ FORBIDDEN = np.argwhere(~MDP.allowed)[0]
         ("data", fqi.Samples([], [], [], []), "no samples"),
         ("data", fqi.Samples([11], [0], [0], [0]), "sample 0: state 11 is past the MDP's last"),
         ("data", fqi.Samples(*FORBIDDEN[:, None], [0], [0]), "is forbidden"),
-        ("wscheme", -np.ones(MDP.allowed.sum()), "not negative, but state 0"),
+        ("wscheme", np.ones(MDP.allowed.sum()), "a scheme with `relative = True` may"),
         ("loss", torch.zeros(()), "one value per sample"),
         ("loss", torch.zeros(MDP.allowed.sum()), "no gradient"),
         ("stop", 0.3, "must be true or false, not 0.3"),

@@ -241,7 +241,7 @@ def test_a_users_data_gives_the_values_of_its_own_empirical_mdp(form, tmp_path):
         ("uniform", [100, 9 * 100 / 2.7, 1000 / 3]),  # the first is clipped from 333
         (lambda ctx: np.array([[0, 0], [1, 0], [0, 0]]), [1e-6, 900, 990e-6]),
         (lambda ctx: np.array([[0, 1], [0, 0], [0, 0]]), [1, 9, 990]),  # none of it is in the data
-        (lambda ctx: np.array([3, 2, 1]), [3, 18, 990]),
+        (lambda ctx, relative=True: np.array([3, 2, 1]), [3, 18, 990]),
         ("uniform(relative=True)", [1, 9, 990]),
     ],
 )

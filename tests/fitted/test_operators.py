@@ -41,6 +41,12 @@ def test_munchausen_widens_the_action_gap_and_finds_a_colder_q_star():
     assert_allclose(gaps[MDP.allowed], 10 * cold_gaps[MDP.allowed], atol=1e-7)
 
 
+def test_munchausens_wide_gaps_are_no_divergence():
+    result = run(env="cliffwalk", operator="munchausen(clip=None, scale=0.95)", ent_wt=0.03)
+    assert np.abs(result.q).max() > 10 * fqi.solve(fqi.load_mdp("cliffwalk"), 0.03).q.max()
+    assert result.status == "finished"
+
+
 @pytest.mark.parametrize("ent_wt", [0, 0.3])
 def test_doubles_target(ent_wt):
     tables = []

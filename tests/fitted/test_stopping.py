@@ -52,10 +52,11 @@ def test_each_projection_starts_afresh_and_learning_goes_on(stop):
     assert result.progress.returns_normalized.iloc[-1] == pytest.approx(1, abs=0.05)
 
 
-def test_validation_beats_no_stopping_when_samples_are_few():
+@pytest.mark.parametrize("wscheme", ["none", "robust_prioritized"])
+def test_validation_beats_no_stopping_when_samples_are_few(wscheme):
     def loss(stop, seed):
-        progress = run(stop=stop, data="sampled", num_samples=6, seed=seed, iterations=5).progress
-        return progress.validation_loss_reweighted.mean()
+        few = {"data": "sampled", "num_samples": 6, "wscheme": wscheme, "iterations": 5}
+        return run(stop=stop, seed=seed, **few).progress.validation_loss_sampling.mean()
 
     assert np.mean([loss("validation", i) / loss("none", i) for i in range(5)]) < 0.9
 

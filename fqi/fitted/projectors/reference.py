@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from fqi import losses, networks
 from fqi.fitted.architecture import Architecture, Parameters
 from fqi.fitted.projectors.base import Batch, Monitor, feature_matrix
+from fqi.fitted.projectors.loss import checked_loss
 from fqi.fitted.settings import Settings
 from fqi.fitted.slot import Slot
 from fqi.mdp import MDP, Table
@@ -37,7 +38,8 @@ class TorchProjector:
         settings: Settings,
         loss: Slot | None = None,
     ) -> None:
-        self._arch, self._loss, self._device = arch, loss, checked_device(settings.device)
+        self._arch, self._device = arch, checked_device(settings.device)
+        self._loss = None if loss is None else checked_loss(loss)
         self._shape = mdp.num_states, mdp.num_actions
         self._features = arch.features(mdp)
         one_hot = self._features is None
@@ -55,6 +57,8 @@ class TorchProjector:
                 self.module = networks.relu_network(arch.draw(mdp, rng), one_hot=one_hot)
             self.module.to(self._device, torch.float32)
             self.q()  # checks the output's shape, and gives lazy modules their parameters
+        if not any(x.requires_grad for x in self.module.parameters()):
+            raise ValueError(f"arch {arch.name!r} has no parameters to fit")
         self._optimizer = _OPTIMIZERS[settings.optimizer](self.module.parameters(), lr=settings.lr)
 
     def fit(self, batch: Batch, steps: int, monitor: Monitor, draws: Indices | None = None) -> None:
@@ -89,13 +93,24 @@ class TorchProjector:
     def hidden(self) -> Any:
         if self._arch.is_linear:
             return feature_matrix(self._features, self._shape[0])
-        linear = [layer for layer in self.module.modules() if isinstance(layer, nn.Linear)]
-        if not linear:
-            raise ValueError(f"arch {self._arch.name!r} has no nn.Linear, so no last hidden layer")
-        seen: list[Tensor] = []
-        with linear[-1].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
-            self.q()
-        return _joined(seen)
+        seen: list[Tensor] = []  # in the order of the calls, which need not be that of the modules
+        chunks = []
+        self.module.eval()
+        with torch.no_grad(), ExitStack() as hooks:
+            for layer in self.module.modules():
+                if isinstance(layer, nn.Linear):
+                    hooks.enter_context(
+                        layer.register_forward_pre_hook(lambda _, x: seen.append(x[0]))
+                    )
+            for x in torch.split(self._inputs, self._states_at_once):
+                self._forward(x)
+                if not seen:
+                    raise ValueError(
+                        f"arch {self._arch.name!r} has no nn.Linear, so no hidden layer"
+                    )
+                chunks.append(seen[-1].reshape(len(x), -1))
+                seen.clear()
+        return _joined(chunks)
 
     def parameters(self) -> Parameters:
         return {name: x.numpy(force=True).copy() for name, x in self.module.state_dict().items()}
@@ -123,14 +138,19 @@ class TorchProjector:
             per_sample = losses.mse(q[row, a], y)
         else:
             allowed_q = q.masked_fill(self._forbidden[states], -torch.inf)
-            per_sample = _per_sample(self._loss, q[row, a], y.clone(), allowed_q[row])
+            per_sample = self._loss(q[row, a], y.clone(), allowed_q[row])
         loss = (w * per_sample).sum()
         loss.backward()  # type: ignore[no-untyped-call]
         return loss.item()
 
     def _forward(self, x: Tensor) -> Tensor:
         num_states, num_actions = self._shape
-        q = self.module(nn.functional.one_hot(x, num_states).float() if self._expand else x)
+        try:
+            q = self.module(nn.functional.one_hot(x, num_states).float() if self._expand else x)
+        except Exception as error:
+            if self._arch.module is None:
+                raise
+            raise self._arch.module.failure(error) from error
         if not isinstance(q, Tensor) or q.shape != (len(x), num_actions):
             got = tuple(q.shape) if isinstance(q, Tensor) else type(q).__name__
             raise ValueError(
@@ -183,24 +203,6 @@ def _users_module(part: Part, num_features: int, num_actions: int) -> nn.Module:
     if not isinstance(module, nn.Module):
         raise ValueError(f"arch {part.name!r} returned {type(module).__name__}, not an nn.Module")
     return module
-
-
-def try_loss(loss: Slot) -> None:
-    """Call the loss on one sample."""
-    q = torch.zeros(1, 1, requires_grad=True)
-    _per_sample(loss, q[:, 0], torch.zeros(1), q)
-
-
-def _per_sample(loss: Slot, prediction: Tensor, target: Tensor, q: Tensor) -> Tensor:
-    """A loss gets the values of all actions only if it has a parameter `q`."""
-    with loss.blamed():
-        answer = loss.instance(prediction, target, **({"q": q} if loss.takes("q") else {}))
-        if not isinstance(answer, Tensor) or answer.shape != prediction.shape:
-            got = tuple(answer.shape) if isinstance(answer, Tensor) else type(answer).__name__
-            raise ValueError(f"it must return a tensor with one value per sample, not {got}")
-        if not answer.requires_grad:
-            raise ValueError("its result has no gradient; compute it from the prediction, in torch")
-    return answer
 
 
 def _joined(chunks: list[Tensor]) -> NDArray[np.float64]:
