@@ -52,6 +52,15 @@ def _shown(value: object) -> str:
     return repr(value.item() if isinstance(value, np.generic) else value)
 
 
+def switch(name: str, value: object) -> bool:
+    """`value`, if it is true or false: Python's, NumPy's or torch's."""
+    if hasattr(value, "item") and np.shape(value) == ():  # type: ignore[call-overload]
+        value = value.item()
+    if not isinstance(value, bool):
+        raise ValueError(f"{name} must be true or false, not {value!r}")
+    return value
+
+
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> ValueError:
     """The error for a name that is not among `known`, suggesting the nearest."""
     known = list(known)
@@ -65,6 +74,8 @@ def real_array(
     name: str, values: ArrayLike, shape: tuple[int, ...] | None = None
 ) -> NDArray[np.float64]:
     """`values` as a C-ordered float64 array. It is a copy only where it has to be."""
+    if hasattr(values, "detach"):  # a torch tensor, perhaps with a gradient or on a GPU
+        values = values.detach().cpu()
     try:
         array = np.asarray(values)
     except ValueError:
@@ -75,3 +86,9 @@ def real_array(
         raise ValueError(f"{name} must have shape {shape}, not {array.shape}")
     array = np.asarray(array, dtype=np.float64, order="C")
     return array if array.flags.aligned else array.copy()
+
+
+def read_only(array: NDArray[np.float64]) -> NDArray[np.float64]:
+    """The same array, locked, so that a user's code cannot change what other code sees."""
+    array.flags.writeable = False
+    return array

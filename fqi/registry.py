@@ -12,7 +12,7 @@ import inspect
 import re
 import sys
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
@@ -31,6 +31,7 @@ class Entry:
     summary: str
     presets: Mapping[str, Any] = field(default_factory=dict)
     alias: str | None = None
+    traits: tuple[str, ...] = ()  # what it needs or reads; each registry's users know their words
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,15 @@ class Part:
     source: str | Callable[..., Any]  # a location, or the object itself
     arguments: Mapping[str, Any] = field(default_factory=dict)
     file: SourceFile | None = None  # for file.py:attr
+    traits: tuple[str, ...] | None = None  # known for a built-in only
+
+    @property
+    def is_builtin(self) -> bool:
+        return self.traits is not None
+
+    def has(self, trait: str) -> bool:
+        """Whether it is a built-in with this trait."""
+        return trait in (self.traits or ())
 
     def load(self) -> Callable[..., Any]:
         """The function or class itself."""
@@ -87,15 +97,15 @@ class Part:
 
     def call(self, *positional: object) -> Any:
         """Call the part with its arguments, for the thing that it makes."""
-        maker = self._load_accepting_arguments()
+        maker = self.check_arguments()
         try:
             return maker(*positional, **self.arguments)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise self.failure(error) from error
 
     def build(self) -> Any:
         """A fresh instance of a class, or a function with its arguments filled in."""
-        function = self._load_accepting_arguments()
+        function = self.check_arguments()
         if inspect.isclass(function):
             return self.call()
         if not self.arguments:
@@ -110,16 +120,25 @@ class Part:
         place = f", line {lines[-1]}" if lines else ""
         return ValueError(f"{self.kind} {self.name!r}{place}: {cause}")
 
-    def _load_accepting_arguments(self) -> Callable[..., Any]:
+    def check_arguments(self, also: Collection[str] = ()) -> Callable[..., Any]:
+        """Load the part, and refuse an argument that is neither a parameter of it nor in `also`."""
         function = self.load()
-        if self.arguments:
+        if keys := self.arguments.keys() - also:
             parameters = inspect.signature(function).parameters
-            takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-            for key in self.arguments:
-                if key not in parameters and not takes_any:
-                    optional = [p.name for p in parameters.values() if p.default is not p.empty]
-                    raise self.failure(unknown_name("argument", key, optional))
+            if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+                for key in sorted(keys - parameters.keys()):
+                    known = dict.fromkeys([*optional_parameters(function), *also])
+                    raise self.failure(unknown_name("argument", key, known))
         return function
+
+
+def optional_parameters(function: Callable[..., Any]) -> dict[str, Any]:
+    """The parameters that have a default, with it."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:  # a compiled function may have no signature
+        return {}
+    return {p.name: p.default for p in parameters if p.default is not p.empty}
 
 
 @dataclass(frozen=True)
@@ -133,7 +152,8 @@ class Registry:
     def resolve(self, wanted: object) -> Part:
         """Find the part for a name. A function, class or instance stands for itself."""
         if callable(wanted):
-            return Part(self.kind, getattr(wanted, "__name__", type(wanted).__name__), wanted)
+            inner = wanted.func if isinstance(wanted, functools.partial) else wanted
+            return Part(self.kind, getattr(inner, "__name__", type(inner).__name__), wanted)
         if not isinstance(wanted, str):
             raise ValueError(f"{self.kind} must be a name, a function or a class, not {wanted!r}")
         name, arguments = self._parse(wanted.strip())
@@ -142,7 +162,8 @@ class Registry:
         listed = ", ".join(f"{key}={value!r}" for key, value in sorted(arguments.items()))
         spelled = f"{name}({listed})" if arguments else name
         if entry := self.builtins.get(name):
-            return Part(self.kind, spelled, entry.location, {**entry.presets, **arguments})
+            arguments = {**entry.presets, **arguments}
+            return Part(self.kind, spelled, entry.location, arguments, traits=entry.traits)
         if ":" in name:
             return Part(self.kind, spelled, name, arguments, self._read(name.rpartition(":")[0]))
         installed = self.entry_points()
@@ -180,5 +201,6 @@ class Registry:
         except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
             pass
         raise ValueError(
-            f"{self.kind} {text!r}: give each argument once, as name=literal: buffer(size=20)"
+            f"{self.kind} {text!r}: give each argument once, as name=literal, with text in "
+            "quotes: buffer(size=20), offline(recipe='expert')"
         )

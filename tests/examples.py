@@ -1,6 +1,7 @@
-"""Textbook MDPs, and the paths that tests share."""
+"""Textbook MDPs, and what else tests share."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -12,6 +13,17 @@ SAMPLES = ROOT / "tests" / "samples"
 FOREST_P = np.array([[[0.1, 0.9, 0], [0.1, 0, 0.9], [0.1, 0, 0.9]], [[1, 0, 0]] * 3])  # (A, S, S)
 FOREST_R = np.array([[0.0, 0], [0, 1], [4, 2]])
 MOVES = [(-1, 0), (0, 1), (1, 0), (0, -1)]
+
+
+def watch(*names, **settings):
+    """Run, and return these members of the Context as they were after each projection."""
+    seen = []
+
+    def note(ctx):
+        seen.append(SimpleNamespace(**{name: getattr(ctx, name) for name in names}))
+
+    fqi.run(fqi.Settings(**settings, diagnostic=note))
+    return seen
 
 
 def forest(discount=0.9):
@@ -47,3 +59,13 @@ def russell_norvig():
                 s_next = cells.index((y + dy, x + dx)) if (y + dy, x + dx) in cells else s
                 rows.append((s, a, -1 if (y, x) in exits else s_next, prob))
     return from_rows(rows, [[exits.get(cell, -0.04)] * 4 for cell in cells], discount=1)
+
+
+def assert_same_mdp(actual, expected):
+    for name in fqi.MDP.__annotations__:
+        if not name.startswith("_"):
+            np.testing.assert_array_equal(
+                getattr(actual, name), getattr(expected, name), name, strict=True
+            )
+    q = np.random.default_rng(0).random(expected.rewards.shape)
+    np.testing.assert_array_equal(fqi.backup(actual, q), fqi.backup(expected, q))

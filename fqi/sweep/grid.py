@@ -1,18 +1,21 @@
 """From several values per setting to a checked job for each combination."""
 
+import functools
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from fqi.fitted.context import random_stream
-from fqi.fitted.plan import Plan, make_plan, solve_env
-from fqi.fitted.projectors import make_projector
+from fqi.fitted.catalog import DATA, DATA_SETTINGS
+from fqi.fitted.learner import make_learner
+from fqi.fitted.parts import Parts
+from fqi.fitted.plan import Cache, Plan, dataset_file, make_plan
 from fqi.fitted.settings import Settings
-from fqi.fitted.weigher import Weigher
 from fqi.sweep.job import Job
-from fqi.sweep.naming import describe, identify_env
+from fqi.sweep.naming import describe, identify_source
 
 MAX_RUNS = 100_000
 
@@ -30,24 +33,47 @@ def plan_jobs(values: Mapping[str, Sequence[Any]], out: Path) -> list[Job]:
         Settings(**dict(zip(names, combination, strict=True)))
         for combination in itertools.product(*(values[name] for name in names))
     ]
-    envs = {source: identify_env(source) for source in {str(each.env) for each in grid}}
-    solved, jobs = {}, {}
+    cache: Cache = {}
+    identify = functools.cache(identify_source)
+    jobs, always_idle = {}, set(values)
     for settings in grid:
-        problem = settings.env, settings.discount, settings.horizon, settings.ent_wt
-        if problem not in solved:
-            solved[problem] = solve_env(settings)
-        plan = make_plan(settings, solved[problem])
-        name, params = describe(plan, envs[str(settings.env)])
+        plan = make_plan(settings, cache)
+        always_idle &= (idle := _idle_settings(plan) & values.keys())
+        if idle:  # or one run would be made once for each of their values
+            plan = replace(
+                plan, settings=replace(settings, **{x: getattr(Settings, x) for x in idle})
+            )
+        files = {"env": identify(str(settings.env))}
+        if dataset_file(settings.data):
+            files["data"] = identify(str(settings.data))
+        name, params = describe(plan, files)
         if settings.seed == grid[0].seed:
             _try_parts(plan)
         jobs[name] = Job(plan, out / name, params)
+    _warn_of_idle(sorted(always_idle))
     return list(jobs.values())
 
 
 def _try_parts(plan: Plan) -> None:
     """Build what only building can check: a part's arguments, a user's module, the device."""
-    Weigher(plan.scheme)
+    parts = Parts(plan)
+    if parts.loss and plan.loss.is_builtin:  # it checks its arguments when it is called
+        from fqi.fitted.projectors.loss import try_loss
+
+        try_loss(parts.loss)
     if plan.arch.module or plan.settings.device != "cpu":
-        rng = random_stream(plan.settings.seed, "network")
-        with make_projector(plan.settings, plan.mdp, plan.arch, rng):
+        with make_learner(plan, parts):
             pass
+
+
+def _idle_settings(plan: Plan) -> set[str]:
+    """The settings of sampling that nothing in this run reads. A plugin might read any."""
+    if not all(part.is_builtin for part in plan.parts) or "minibatches" in plan.data.arguments:
+        return set()
+    return {name for name in DATA_SETTINGS if not plan.data.has(name)}
+
+
+def _warn_of_idle(names: Iterable[str]) -> None:
+    for name in names:
+        readers = " or ".join(key for key, entry in DATA.builtins.items() if name in entry.traits)
+        warnings.warn(f"{name} changes nothing here; it is for --data {readers}", stacklevel=3)

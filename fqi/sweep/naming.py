@@ -5,13 +5,15 @@ not where those files are. Settings at their default are left out, so a new one 
 """
 
 import hashlib
+import itertools
 import json
 import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from fqi.envs import ENVIRONMENTS, source_file
+from fqi.envs import ENVIRONMENTS, identify_data
 from fqi.fitted.plan import Plan
 from fqi.fitted.settings import Settings
 from fqi.registry import Part
@@ -31,21 +33,21 @@ class Identity:
     digest: str | None = None
 
 
-def identify_env(source: str) -> Identity:
-    """The identity of a suite name, a data file or a user's function."""
-    path = source_file(source)
-    if path is None:
-        return _identify(ENVIRONMENTS.resolve(source))
-    try:
-        with path.open("rb") as file:
-            return Identity(source, path.name, hashlib.file_digest(file, "sha256").hexdigest()[:16])
-    except OSError as error:
-        raise ValueError(f"{path}: {error.strerror}") from None
+def identify_source(source: str) -> Identity:
+    """The identity of a suite name, a data file, a Gymnasium table or a user's function."""
+    data = identify_data(source)
+    return Identity(*data) if data else _identify(ENVIRONMENTS.resolve(source))
 
 
-def describe(plan: Plan, env: Identity) -> tuple[str, dict[str, Any]]:
-    """The name of a run's folder, and every setting with the value that the run really uses."""
-    named = {"env": env} | {setting: _identify(part) for setting, part in plan.parts.items()}
+def describe(plan: Plan, files: Mapping[str, Identity]) -> tuple[str, dict[str, Any]]:
+    """The name of a run's folder, and every setting with the value that the run really uses.
+
+    `files` identifies the env, and the data if it is a file.
+    """
+    named = {
+        setting: _joined([_identify(part) for part in parts])
+        for setting, parts in itertools.groupby(plan.parts, lambda part: part.kind)
+    } | dict(files)
     digests = {setting + DIGEST_SUFFIX: it.digest for setting, it in named.items() if it.digest}
     given = {name: getattr(plan.settings, name) for name in _DEFAULTS} | {"arch": plan.arch.name}
     asked = given | {setting: it.short_name for setting, it in named.items()}
@@ -59,6 +61,15 @@ def describe(plan: Plan, env: Identity) -> tuple[str, dict[str, Any]]:
     params = given | {setting: it.name for setting, it in named.items()} | digests
     params |= {"discount": plan.mdp.discount, "horizon": plan.mdp.horizon, "backend": plan.backend}
     return f"{slug.lstrip('.')[:_SLUG_LENGTH]}-{fingerprint.hexdigest()[:10]}", params
+
+
+def _joined(several: Sequence[Identity]) -> Identity:
+    """One identity for a setting with several parts, as `diagnostic` has."""
+    digests = "".join(each.digest or "" for each in several)
+    if len(several) > 1 and digests:
+        digests = hashlib.sha256(digests.encode()).hexdigest()[:16]
+    names, short_names = ([getattr(x, name) for x in several] for name in ("name", "short_name"))
+    return Identity(" ".join(names), " ".join(short_names), digests or None)
 
 
 def _identify(part: Part) -> Identity:

@@ -9,9 +9,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import fqi
 from fqi.fitted.architecture import parse_architecture
+from fqi.fitted.projectors import Batch, Monitor
 from fqi.fitted.projectors.fused import FusedProjector
 from fqi.fitted.projectors.reference import TorchProjector
-from fqi.fitted.stopping import Monitor
 
 pytestmark = pytest.mark.usefixtures("simd_path")
 
@@ -31,8 +31,8 @@ def task(num_states=101, num_actions=3, num_features=5):
 
 def projector(kind, mdp, arch, **options):
     options = {"optimizer": "adam", "lr": 5e-3} | options
-    device = {"device": "cpu"} if kind is TorchProjector else {}
-    return kind(mdp, parse_architecture(arch), np.random.default_rng(1), **options, **device)
+    options = {"settings": fqi.Settings(**options)} if kind is TorchProjector else options
+    return kind(mdp, parse_architecture(arch), np.random.default_rng(1), **options)
 
 
 @pytest.mark.parametrize("arch", ARCHS)
@@ -55,7 +55,7 @@ def test_gradient_equals_autograd(arch, num_states, num_actions, num_features):
 
     assert_allclose(fused.q(), x.detach(), atol=1e-5)
     assert_allclose(fused.hidden() @ np.eye(hidden.shape[1]), hidden.detach(), atol=1e-5)
-    fused.fit(target, weights, 1, monitor := Monitor())
+    fused.fit(Batch.of_tables(target, weights), 1, monitor := Monitor())
     assert monitor.loss == pytest.approx(loss.item(), rel=1e-5)
     for name, after in fused.parameters().items():
         gradient = (before[name].detach().numpy() - after) / 1024
@@ -73,7 +73,7 @@ def test_steps_equal_torch(arch, optimizer, num_features):
     for name, array in reference.parameters().items():
         assert_array_equal(fused.parameters()[name], array)
     for each in (fused, reference):
-        each.fit(target, weights, 15, Monitor())
+        each.fit(Batch.of_tables(target, weights), 15, Monitor())
     assert_allclose(fused.q(), reference.q(), atol=1e-4)
     assert abs(fused.hidden() - reference.hidden()).max() < 1e-3
 
@@ -84,9 +84,9 @@ def test_chunks_change_nothing(kind, rtol):
     mdp, target, weights = task()
     whole, chunked = projector(kind, mdp, "9x9"), projector(kind, mdp, "9x9")
     monitors = [Monitor(rtol=rtol, min_steps=4) for _ in range(2)]
-    whole.fit(target, weights, 60, monitors[0])
+    whole.fit(Batch.of_tables(target, weights), 60, monitors[0])
     while monitors[1].steps < 60 and not monitors[1].stopped:
-        chunked.fit(target, weights, 3, monitors[1])
+        chunked.fit(Batch.of_tables(target, weights), 3, monitors[1])
         chunked.q()
     assert monitors[0] == monitors[1]
     assert monitors[0].stopped == (rtol > 0)
@@ -106,8 +106,39 @@ def test_chunks_change_nothing(kind, rtol):
 )
 def test_the_stopping_rule_on_a_known_sequence(kind, rule, steps):
     halving = projector(kind, task(1, 1)[0], "tabular", optimizer="sgd", lr=0.25)
-    halving.fit(halving.q() + 1, np.ones((1, 1)), 30, monitor := Monitor(**rule))
+    halving.fit(Batch.of_tables(halving.q() + 1, np.ones((1, 1))), 30, monitor := Monitor(**rule))
     assert monitor.steps == steps
+
+
+def noisy_batch():
+    """Pairs that recur with different targets, in no order."""
+    rng = np.random.default_rng(2)
+    state, action = rng.integers(40, size=300), rng.integers(3, size=300)
+    return Batch(state, action, rng.normal(size=300), rng.dirichlet(np.ones(300)))
+
+
+@pytest.mark.parametrize("arch", ["tabular", "5x19"])
+@pytest.mark.parametrize("minibatches", [False, True])
+def test_steps_on_samples_equal_torch(arch, minibatches):
+    draws = np.random.default_rng(3).integers(300, size=(15, 50)) if minibatches else None
+    both = [projector(kind, task()[0], arch) for kind in (FusedProjector, TorchProjector)]
+    monitors = Monitor(), Monitor()
+    for each, monitor in zip(both, monitors, strict=True):
+        each.fit(noisy_batch(), 15, monitor, draws)
+    assert_allclose(both[0].q(), both[1].q(), atol=1e-4)
+    assert monitors[0].loss == pytest.approx(monitors[1].loss, rel=1e-4)
+
+
+@pytest.mark.parametrize("kind", [FusedProjector, TorchProjector])
+def test_restoring_undoes_steps_in_the_optimiser_too(kind):
+    straight, detour = (projector(kind, task()[0], "9x9") for _ in range(2))
+    straight.fit(noisy_batch(), 10, Monitor())
+    detour.fit(noisy_batch(), 4, Monitor())
+    detour.save()
+    for steps in (20, 6):
+        detour.restore()
+        detour.fit(noisy_batch(), steps, Monitor())
+    assert_array_equal(straight.q(), detour.q())
 
 
 @pytest.mark.parametrize("ent_wt", [0, 0.1])
@@ -122,6 +153,6 @@ def test_backends_agree_after_a_short_adversarial_projection(ent_wt):
 
 def test_the_floating_point_mode_is_restored():
     mdp, target, weights = task()
-    projector(FusedProjector, mdp, "7").fit(target, weights, 2, Monitor())
+    projector(FusedProjector, mdp, "7").fit(Batch.of_tables(target, weights), 2, Monitor())
     fqi.solve_adversary(mdp, target)
     assert (np.array([1e-300]) / 1e10).view(np.uint64) != 0
