@@ -68,13 +68,15 @@ class Dense:
         """By policy iteration, with a linear solve for each policy."""
         q = self.R
         for _ in range(60):
-            policy = self.policy(q, ent_wt)
-            bonus = -ent_wt * np.log(np.where(policy > 0, policy, 1))
-            paid = (policy * (np.where(self.allowed, self.R, 0) + bonus)).sum(axis=1)
-            chain = np.einsum("sa,sat->st", policy, self.P)
-            v = np.linalg.solve(np.eye(len(chain)) - self.discount * chain, paid)
-            q = self.R + self.discount * self.P @ v
+            q = self.q_of(self.policy(q, ent_wt), ent_wt)
         return q
+
+    def q_of(self, policy, ent_wt=0):
+        bonus = -ent_wt * np.log(np.where(policy > 0, policy, 1))
+        paid = (policy * (np.where(self.allowed, self.R, 0) + bonus)).sum(axis=1)
+        chain = np.einsum("sa,sat->st", policy, self.P)
+        v = np.linalg.solve(np.eye(len(chain)) - self.discount * chain, paid)
+        return self.R + self.discount * self.P @ v
 
 
 def random_problem(seed, num_states=11, num_actions=3, *, diagonals=0, ends=False, forbids=False):

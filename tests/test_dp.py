@@ -60,17 +60,6 @@ def test_exp_and_log_are_accurate_over_their_range():
     assert_allclose(fqi.backup(mdp, q, 1)[:, 0], np.log1p(tail), rtol=0, atol=5e-16)
 
 
-@given(problems(), ent_wts, st.sampled_from([1e-2, 1e-5, 1e-9]))
-def test_solve_is_within_its_error_bound(problem, ent_wt, tol):
-    solution, q_star = fqi.solve(problem.mdp(), ent_wt, tol), problem.q_star(ent_wt)
-    assert solution.converged
-    error = np.abs(solution.q[problem.allowed] - q_star[problem.allowed]).max()
-    assert error <= solution.error_bound + 1e-13  # the linear solve rounds too
-    assert solution.error_bound <= tol
-    assert_allclose(solution.v, problem.values(solution.q, ent_wt), atol=1e-12)
-    assert_allclose(solution.policy, problem.policy(solution.q, ent_wt), atol=1e-10)
-
-
 @given(problems(), ent_wts, st.sampled_from([1.0, 0.7, 0.0]))
 def test_policy_visitation_and_return_match_dense(problem, ent_wt, discount):
     mdp, q = problem.mdp(), random_table(problem)
@@ -127,6 +116,9 @@ def test_awkward_arrays_are_accepted_and_never_modified():
         (lambda m, q: fqi.backup(m, q, ent_wt=-1), "ent_wt must be a number of at least 0"),
         (lambda m, q: fqi.backup(m, q, steps=1.5), "steps must be a whole number"),
         (lambda m, q: fqi.solve(m, tol=0), "tol must be a number above 0"),
+        (lambda m, q: fqi.solve(m, threads=0), "threads must be a whole number"),
+        (lambda m, q: fqi.evaluate_policy(m, q), "policy sums to 3 in state 0"),
+        (lambda m, q: fqi.solve_horizon(m, ent_wt=-1), "ent_wt must be"),
         (lambda m, q: fqi.solve_adversary(m, q, q_init=q[:2]), "q_init must have shape"),
         (lambda m, q: fqi.visitation(m, q), "policy sums to 3 in state 0"),
         (lambda m, q: fqi.visitation(m, q * [1, 1, -1]), "action 2: a negative probability"),

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 import fqi
 from fqi.checks import unknown_name
-from fqi.cli import listing, sweep
+from fqi.cli import listing, solve, sweep
 
-_COMMANDS = {"sweep": sweep, "list": listing}
+_COMMANDS = {"sweep": sweep, "solve": solve, "list": listing}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -29,7 +29,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        print("interrupted; the same command goes on from the finished runs", file=sys.stderr)
+        hint = "; the same command goes on from the finished runs" if name == "sweep" else ""
+        print(f"interrupted{hint}", file=sys.stderr)
         return 130
 
 

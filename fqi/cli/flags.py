@@ -38,7 +38,7 @@ class Parser(argparse.ArgumentParser):
         for field in fields:
             default = " ".join(map(str, defaults.get(field.name, [field.default])))
             reader, metavar = _READERS[_kind(field.type)]
-            if field.default is None and reader is _number:
+            if field.default is None and reader is number:
                 reader = _number_or_none
             group.add_argument(
                 f"--{field.name.replace('_', '-')}",
@@ -63,7 +63,7 @@ def _kind(annotation: Any) -> type:
     return next((kind for kind in (bool, int, float) if kind in options), str)
 
 
-def _number(text: str) -> int | float:
+def number(text: str) -> int | float:
     """Any number: the setting's own check says whether it is whole and in range."""
     for kind in (int, float):
         try:
@@ -75,7 +75,7 @@ def _number(text: str) -> int | float:
 
 
 def _number_or_none(text: str) -> int | float | None:
-    return None if text.lower() == "none" else _number(text)
+    return None if text.lower() == "none" else number(text)
 
 
 def _switch(text: str) -> bool:
@@ -86,7 +86,7 @@ def _switch(text: str) -> bool:
 
 _READERS: dict[type, tuple[Callable[[str], Any], str]] = {
     bool: (_switch, "BOOL"),
-    int: (_number, "N"),
-    float: (_number, "X"),
+    int: (number, "N"),
+    float: (number, "X"),
     str: (str, "NAME"),
 }

@@ -1,0 +1,80 @@
+"""A grid's values as colours, and its policy as arrows."""
+
+from pathlib import Path
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.colors import ListedColormap
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+from numpy.typing import NDArray
+
+from fqi.dp import Solution
+from fqi.envs.rendering import WALL, find_dead_ends, find_directions, find_walls, grid_shape
+from fqi.files import replacing
+from fqi.mdp import MDP
+
+_CELL_INCHES, _SIDE_INCHES = 0.7, (4.0, 11.0)
+_MAX_SIDE_WITH_NUMBERS, _MAX_SIDE_WITH_ARROWS = 16, 128
+_DECIMALS = 7  # beyond them, the default tolerance would make noise of a value of 0
+_FAINTEST_SHARE = 0.1  # of the likeliest action's, that is still drawn
+
+
+def draw_solution(mdp: MDP, solution: Solution, title: str) -> Figure:
+    """An arrow's length is its action's probability over that of the state's likeliest."""
+    shape, walls = grid_shape(mdp), find_walls(mdp)
+    cell = float(np.clip(_CELL_INCHES * max(shape), *_SIDE_INCHES)) / max(shape)
+    figure = Figure(figsize=(shape[1] * cell + 1.6, max(shape[0] * cell, 1.2) + 0.9))
+    figure.set_layout_engine("compressed")
+    axes = figure.add_subplot()
+    # The light part of the scale only, so that black marks and dark walls stand out on all of it.
+    light = ListedColormap(colormaps["YlGnBu_r"](np.linspace(0.35, 1, 256)))
+    colours = light.with_extremes(bad=np.divide(WALL, 255))
+    values = np.where(walls, np.nan, solution.v).reshape(shape)
+    image = axes.imshow(values, cmap=colours, interpolation="nearest")
+    figure.colorbar(image, label="value", aspect=max(5, 5 * shape[0] * cell))
+    numbered = max(shape) <= _MAX_SIDE_WITH_NUMBERS
+    if numbered:
+        for s in np.flatnonzero(~walls):
+            y, x = divmod(s, shape[1])
+            text = f"{round(solution.v[s], _DECIMALS) + 0.0:.3g}"
+            axes.text(x, y + 0.46, text, ha="center", va="bottom", fontsize=min(11, 12 * cell))
+    if max(shape) <= _MAX_SIDE_WITH_ARROWS:
+        shown = solution.policy * ~find_dead_ends(mdp)[:, None]
+        _draw_policy(axes, mdp, shown, cell, raised=numbered)
+    axes.set_title(title, fontsize="medium", parse_math=False)
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    return figure
+
+
+def write_figure(figure: Figure, path: Path) -> None:
+    """Save in the format that the name ends in."""
+    with replacing(path) as file:
+        figure.savefig(file, format=path.suffix[1:].lower(), dpi=130, bbox_inches="tight")
+
+
+def _draw_policy(
+    axes: Axes, mdp: MDP, policy: NDArray[np.float64], cell: float, *, raised: bool
+) -> None:
+    """An action that leads in no direction is a dot. `raised` leaves room for a number below."""
+    state, action = np.nonzero(policy > _FAINTEST_SHARE * policy.max(axis=1, keepdims=True))
+    share = policy[state, action] / policy.max(axis=1)[state]
+    row, x = np.divmod(state, grid_shape(mdp)[1])
+    y, reach = (row - 0.1, 0.33) if raised else (row, 0.48)
+    dy, dx = reach * share * find_directions(mdp)[action].T
+    still = (dy == 0) & (dx == 0)
+    axes.scatter(x[still], y[still], s=(11 * cell) ** 2 * share[still], c="black", linewidths=0)
+    if not still.all():
+        axes.quiver(
+            *(part[~still] for part in (x, y, dx, dy)),
+            angles="xy",
+            scale_units="xy",
+            scale=1,
+            units="xy",
+            width=0.035 if raised else 0.07,
+            headwidth=4,
+            headlength=4,
+            headaxislength=3.6,
+        )

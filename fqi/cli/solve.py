@@ -1,0 +1,111 @@
+"""Find an MDP's optimal values and policy, with a bound on their error."""
+
+import argparse
+import tempfile
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+from fqi import dp
+from fqi.analysis import solution_tables as tables
+from fqi.cli.flags import Parser, number
+from fqi.envs import load_mdp
+from fqi.envs.rendering import grid_shape
+from fqi.mdp import MDP
+
+_OUTPUTS = {"out": (".csv",), "plot": (".png", ".pdf", ".svg")}
+
+
+def main(arguments: Sequence[str]) -> int:
+    flags = _parser().parse(arguments)
+    for flag, suffixes in _OUTPUTS.items():
+        if path := getattr(flags, flag):
+            _check_output(flag, path, suffixes, flags.source)
+    mdp = load_mdp(flags.source, flags.discount, flags.horizon)
+    if flags.plot:
+        grid_shape(mdp)
+    solution = dp.solve(mdp, flags.ent_wt, flags.tol, flags.max_iterations, threads=flags.threads)
+    if not solution.converged:
+        warnings.warn(_why_unconverged(mdp, solution, flags), stacklevel=1)
+    # The files come first, so that `| head` cannot cut them off.
+    if flags.out:
+        tables.write_table(mdp, solution, flags.out)
+    if flags.plot:
+        from fqi.analysis.grid_figure import draw_solution, write_figure
+
+        title = f"{Path(flags.source).name}: {_settings(mdp, flags)}"
+        title += "" if solution.converged else " (not converged)"
+        write_figure(draw_solution(mdp, solution, title), flags.plot)
+    print(tables.format_json(mdp, solution) if flags.json else _report(mdp, solution, flags))
+    return 0
+
+
+def _parser() -> Parser:
+    parser = Parser("solve", __doc__)
+    parser.usage = "%(prog)s SOURCE [flags]"
+    parser.add_argument(
+        "source", metavar="SOURCE", help="a name from `fqi list`, a file, gym:ID or my.py:make"
+    )
+    for flag, metavar, default, text in (
+        ("--discount", "X", None, "from 0 to 1 [the MDP's own, else 0.95]"),
+        ("--horizon", "N", None, "steps of the printed return [the MDP's own, else 100]"),
+        ("--ent-wt", "X", 0, "weight of the entropy bonus [0]"),
+        ("--tol", "X", 1e-8, "largest error allowed in any value [1e-8]"),
+        ("--max-iterations", "N", 100_000, "most sweeps over the states [100000]"),
+        ("--threads", "N", None, "for a large MDP [one per core]"),
+    ):
+        parser.add_argument(flag, type=number, default=default, metavar=metavar, help=text)
+    parser.add_argument("--json", action="store_true", help="print one JSON object instead")
+    parser.add_argument("--out", type=_path, metavar="FILE", help="write a .csv, a row per state")
+    parser.add_argument("--plot", type=_path, metavar="FILE", help="draw a grid: .png, .pdf, .svg")
+    return parser
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+def _check_output(flag: str, path: Path, suffixes: Sequence[str], source: str) -> None:
+    """Refuse before the solve what would fail after it."""
+    if path.suffix.lower() not in suffixes:
+        raise ValueError(f"--{flag} {path}: the name must end in {' or '.join(suffixes)}")
+    try:
+        if path.is_dir():
+            raise ValueError(f"--{flag} {path}: it is a folder")
+        if path.exists() and _path(source).exists() and path.samefile(_path(source)):
+            raise ValueError(f"--{flag} {path}: that would overwrite the MDP itself")
+        tempfile.TemporaryFile(dir=path.parent).close()
+    except OSError as error:
+        raise ValueError(f"--{flag} {path}: cannot write there: {error.strerror}") from None
+
+
+def _why_unconverged(mdp: MDP, solution: dp.Solution, flags: argparse.Namespace) -> str:
+    if mdp.discount == 1:
+        cause = "at discount 1, a loop that never ends may have no finite value"
+    else:
+        cause = f"the values may be off by {solution.error_bound:.2g}"
+    if solution.iterations < flags.max_iterations:
+        fix = "float64 cannot do better for values of this size, so raise --tol"
+    else:
+        fix = "raise --max-iterations or lower --discount"
+    return f"not converged after {solution.iterations:,} iterations: {cause}; {fix}"
+
+
+def _settings(mdp: MDP, flags: argparse.Namespace) -> str:
+    return f"discount {mdp.discount:.15g}" + (f", ent_wt {flags.ent_wt}" if flags.ent_wt else "")
+
+
+def _report(mdp: MDP, solution: dp.Solution, flags: argparse.Namespace) -> str:
+    earned = tables.format_value(dp.expected_return(mdp, solution.policy), flags.tol)
+    facts = {
+        "states": f"{mdp.num_states:,}",
+        "actions": f"{mdp.num_actions:,}",
+        "start value": tables.format_value(tables.start_value(mdp, solution), flags.tol),
+        "error bound": "none at discount 1" if mdp.discount == 1 else f"{solution.error_bound:.2g}",
+        "converged": "yes" if solution.converged else "no",
+        "iterations": f"{solution.iterations:,}",
+        "return": f"{earned} (of this policy, undiscounted, at horizon {mdp.horizon:,})",
+    }
+    lines = [f"{flags.source}: {_settings(mdp, flags)}"]
+    lines += [f"{name:13}{fact}" for name, fact in facts.items()]
+    return "\n".join([*lines, "", tables.format_states(mdp, solution, flags.tol)])

@@ -1,0 +1,110 @@
+"""Any MDP as a Gymnasium environment. Importing this registers the suite as `fqi/NAME-v0`."""
+
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+from numpy.typing import NDArray
+
+from fqi.checks import unknown_name
+from fqi.envs import ENVIRONMENTS, Source, load_mdp
+from fqi.envs.rendering import Painter
+
+__all__ = ["MDPEnv"]
+
+_OBSERVATIONS = ("state", "features")
+_FRAMES_PER_SECOND = 8
+
+
+class MDPEnv(gymnasium.Env[Any, int]):
+    """Samples episodes of an MDP, or of anything else that `load_mdp` takes.
+
+    An `observation` is the "state" as a number, or its "features"; by default the features, unless
+    they are one-hot. A step pays the pair's expected reward, and the horizon truncates. An episode
+    that ends does so in the state of its last action. The first allowed action takes the place of
+    a forbidden one, and `info["action_mask"]` tells which those are.
+    """
+
+    metadata: dict[str, Any] = {  # noqa: RUF012
+        "render_modes": ["rgb_array"],
+        "render_fps": _FRAMES_PER_SECOND,
+    }
+
+    def __init__(
+        self, source: Source, *, observation: str | None = None, render_mode: str | None = None
+    ) -> None:
+        self.mdp = mdp = load_mdp(source)
+        if observation is None:
+            observation = "state" if mdp.features is None else "features"
+        if observation not in _OBSERVATIONS:
+            raise unknown_name("observation", str(observation), _OBSERVATIONS)
+        if render_mode not in (None, "rgb_array"):
+            raise unknown_name("render_mode", str(render_mode), ["rgb_array"])
+        self.render_mode = render_mode
+        self._painter = Painter(mdp) if render_mode else None
+        if mdp.grid_shape is None:
+            self.metadata = self.metadata | {"render_modes": []}
+        self._shows_features = observation == "features"
+        self.observation_space = self._observation_space()
+        self.action_space = spaces.Discrete(mdp.num_actions)  # type: ignore[assignment]
+        self._starts = np.cumsum(mdp.initial)
+        self._state, self._steps_left = -1, 0
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        self._state, self._steps_left = self._draw(self._starts), self.mdp.horizon
+        return self._observation(), self._info()
+
+    def step(self, action: int) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        mdp, rows = self.mdp, self.mdp._transitions
+        if not self._steps_left:
+            raise gymnasium.error.ResetNeeded("no episode is under way; call reset()")
+        if not self.action_space.contains(action):
+            raise ValueError(f"action must be from 0 to {mdp.num_actions - 1}, not {action!r}")
+        allowed = mdp.allowed[self._state]
+        taken = int(action) if allowed[int(action)] else int(allowed.argmax())
+        pair = self._state * mdp.num_actions + taken
+        first, end = rows.row_start[pair : pair + 2]
+        outcome = first + self._draw(np.append(rows.prob[first:end], rows.end_prob[pair]).cumsum())
+        terminated = bool(outcome == end)
+        if not terminated:
+            self._state = int(rows.successor[outcome])
+        self._steps_left = 0 if terminated else self._steps_left - 1
+        truncated = not (terminated or self._steps_left)
+        reward = float(mdp.rewards.flat[pair])
+        return self._observation(), reward, terminated, truncated, self._info()
+
+    def render(self) -> NDArray[np.uint8] | None:  # type: ignore[override]
+        if self._state < 0:
+            raise gymnasium.error.ResetNeeded("there is nothing to draw yet; call reset()")
+        return self._painter.frame(self._state) if self._painter else None
+
+    def _draw(self, cumulative: NDArray[np.float64]) -> int:
+        """An index, never one of probability 0."""
+        return int(cumulative.searchsorted((1 - self.np_random.random()) * cumulative[-1]))
+
+    def _observation_space(self) -> spaces.Space[Any]:
+        features, num_states = self.mdp.features, self.mdp.num_states
+        if not self._shows_features:
+            return spaces.Discrete(num_states)
+        if features is None:
+            return spaces.Box(0, 1, (num_states,))
+        # Gymnasium objects to a box of no width, which a constant feature would give.
+        return spaces.Box(features.min(initial=0), features.max(initial=1), features.shape[1:])
+
+    def _observation(self) -> Any:
+        if not self._shows_features:
+            return self._state
+        if self.mdp.features is None:
+            return np.eye(1, self.mdp.num_states, self._state, dtype=np.float32)[0]
+        return self.mdp.features[self._state].copy()
+
+    def _info(self) -> dict[str, Any]:
+        return {"state": self._state, "action_mask": self.mdp.allowed[self._state].astype(np.int8)}
+
+
+for _name in ENVIRONMENTS.builtins:
+    gymnasium.register(f"fqi/{_name}-v0", "fqi.gym:MDPEnv", kwargs={"source": _name})

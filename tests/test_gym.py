@@ -1,0 +1,111 @@
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium.utils.env_checker import check_env
+from hypothesis import given
+from numpy.testing import assert_allclose, assert_array_equal
+
+import fqi
+from fqi.envs import ENVIRONMENTS
+from fqi.gym import MDPEnv
+
+from dense import problems, random_problem
+from examples import ROOT, from_rows, one_state
+
+
+@pytest.mark.parametrize("name", ENVIRONMENTS.builtins)
+def test_the_suite_is_registered_and_passes_the_checker(name):
+    env = gymnasium.make(f"fqi/{name}-v0")
+    check_env(env.unwrapped)
+    observation, info = env.reset(seed=0)
+    assert_array_equal(observation, fqi.load_mdp(name).features[info["state"]])
+
+
+@pytest.mark.parametrize("observation", ["state", "features"])
+@given(problem=problems())
+def test_any_mdp_passes_the_checker(problem, observation):
+    check_env(MDPEnv(problem.mdp(), observation=observation))
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        one_state([1], horizon=1),
+        one_state([1], features=[[0.0]]),
+        from_rows([(0, 0, -1, 1)], [[1]], grid_shape=(1, 1)),
+        "gym:FrozenLake-v1",
+        ROOT / "envs/machine.csv",
+    ],
+)
+def test_edge_cases_pass_the_checker(source):
+    check_env(MDPEnv(source))
+
+
+def test_episodes_have_the_exact_visitation_and_return():
+    problem = random_problem(1, 5, 3, ends=True, forbids=True)
+    problem.horizon = 4
+    env, episodes = MDPEnv(problem.mdp()), 4000
+    env.reset(seed=0)
+    env.action_space.seed(0)
+    visits, earned = np.zeros(problem.R.shape), 0
+    for _ in range(episodes):
+        (state, info), over = env.reset(), False
+        while not over:
+            action = env.action_space.sample(info["action_mask"])
+            visits[state, action] += 1
+            state, reward, terminated, truncated, info = env.step(action)
+            earned, over = earned + reward, terminated or truncated
+    policy = problem.policy(0 * visits, 0)
+    assert_allclose(visits / episodes / 4, problem.visitation(policy), atol=0.012)
+    assert earned / episodes == pytest.approx(problem.expected_return(policy), abs=0.1)
+
+
+def test_an_ending_terminates_and_the_horizon_truncates():
+    rows = [(0, 0, 1, 1), (0, 1, 1, 1), (1, 0, 0, 1), (1, 1, -1, 1)]
+    env = MDPEnv(from_rows(rows, [[1, 2], [3, 4]], initial=[1, 0], horizon=2))
+    for action, expected in ((0, (0, 3, False, True)), (1, (1, 4, True, False))):
+        env.reset()
+        assert env.step(0)[:4] == (1, 1, False, False)
+        assert env.step(action)[:4] == expected
+        with pytest.raises(gymnasium.error.ResetNeeded):
+            env.step(0)
+
+
+def test_a_forbidden_action_is_masked_and_replaced():
+    env = MDPEnv(one_state([-np.inf, 2, 3]))
+    assert_array_equal(env.reset()[1]["action_mask"], [0, 1, 1])
+    assert [env.step(action)[1] for action in range(3)] == [2, 2, 3]
+    for action in (-1, 3, 0.5):
+        with pytest.raises(ValueError, match="action must be from 0 to 2"):
+            env.step(action)
+
+
+def test_a_frame_shows_each_cell_and_the_agent(tmp_path):
+    (tmp_path / "tiny.txt").write_text("SO#\nLOR\n")
+    env = MDPEnv(tmp_path / "tiny.txt", render_mode="rgb_array")
+
+    def centres():
+        frame = env.render()
+        side = len(frame) // 2
+        assert (frame.shape, frame.dtype) == ((2 * side, 3 * side, 3), np.uint8)
+        return frame[side // 2 :: side, side // 2 :: side].reshape(6, 3)
+
+    env.reset()
+    agent, floor, wall, lava, _, goal = centres()
+    assert floor.min() > 200 > 60 > wall.max()
+    assert [colour.argmax() for colour in (lava, goal, agent)] == [0, 1, 2]
+    env.step(env.mdp.action_names.index("right"))
+    assert_array_equal(centres()[:2], [floor, agent])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"render_mode": "rgb_array"}, "only a grid can be drawn"),
+        ({"render_mode": "human"}, "choose from rgb_array"),
+        ({"observation": "feature"}, "did you mean 'features'"),
+    ],
+)
+def test_bad_options_are_named(options, message):
+    with pytest.raises(ValueError, match=message):
+        MDPEnv("cliffwalk", **options)

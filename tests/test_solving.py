@@ -1,0 +1,266 @@
+import math
+import os
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+
+import fqi
+from fqi.dp import progress
+from fqi.envs.grids import gridworld
+
+from dense import Dense, ent_wts, problems, random_problem, random_table
+from exact import true_error
+from examples import forest, from_rows, one_state, russell_norvig
+
+on_every_path = pytest.mark.usefixtures("simd_path")
+
+
+@st.composite
+def awkward_problems(draw):
+    """Small, with any mix of a discount near 1, large rewards, absorbing states and twin actions."""
+    problem = random_problem(
+        draw(st.integers(0, 2**32)),
+        draw(st.integers(1, 14)),
+        draw(st.integers(1, 4)),
+        diagonals=draw(st.sampled_from([0, 0, 2, 3])),
+        ends=draw(st.booleans()),
+        forbids=draw(st.booleans()),
+    )
+    problem.discount = draw(st.sampled_from([0, 0.3, 0.9, 0.99, 0.999]))
+    problem.R = (problem.R + draw(st.sampled_from([0, -3, 3]))) * 10.0 ** draw(st.integers(-3, 7))
+    absorbing = draw(st.integers(0, 2))
+    problem.P[:absorbing] = np.eye(len(problem.P))[:absorbing, None]
+    problem.P *= 1 + draw(st.sampled_from([0, 5e-13]))  # too little to be renormalised
+    if draw(st.booleans()):
+        problem.P, problem.R = np.tile(problem.P, (1, 2, 1)), np.tile(problem.R, (1, 2))
+    return problem
+
+
+def large_mdp(kind):
+    """Enough work for three threads."""
+    rng = np.random.default_rng(0)
+    if kind == "grid":
+        walls = rng.random((250, 251)) < 0.2
+        return gridworld(walls, rng.normal(size=walls.shape), ~walls, noise=0.1)
+    size = 60_001
+    state, action, _ = np.indices((size, 4, 4)).reshape(3, -1)
+    successor = rng.integers(size, size=state.size)
+    if kind == "ending":
+        successor[rng.random(state.size) < 0.1] = -1
+    prob = rng.dirichlet(np.ones(4), size * 4).ravel()
+    return fqi.MDP(state, action, successor, prob, rng.normal(size=(size, 4)))
+
+
+@on_every_path
+@given(problems(), ent_wts, st.sampled_from([1e-2, 1e-5, 1e-9]))
+def test_solve_is_within_its_error_bound(problem, ent_wt, tol):
+    solution, q_star = fqi.solve(problem.mdp(), ent_wt, tol), problem.q_star(ent_wt)
+    assert solution.converged
+    error = np.abs(solution.q[problem.allowed] - q_star[problem.allowed]).max()
+    assert error <= solution.error_bound + 1e-13  # the linear solve rounds too
+    assert solution.error_bound <= tol
+    assert_array_equal(np.isneginf(solution.q), ~problem.allowed)
+    assert_allclose(solution.v, problem.values(solution.q, ent_wt), atol=1e-12)
+    assert_allclose(solution.policy, problem.policy(solution.q, ent_wt), atol=1e-10)
+
+
+@on_every_path
+@given(awkward_problems(), ent_wts, st.sampled_from([1e-3, 1e-8, 1e-300]))
+def test_the_bound_covers_rounding(problem, ent_wt, tol):
+    mdp = problem.mdp()
+    solution = fqi.solve(mdp, ent_wt, tol)
+    assert true_error(mdp, solution, ent_wt) <= solution.error_bound
+    assert solution.converged == (solution.error_bound <= tol)
+    size = np.abs(solution.q[mdp.allowed]).max() + ent_wt
+    assert solution.error_bound <= max(tol, 1e-13 * size / (1 - mdp.discount))
+    assert solution.iterations < 100_000
+
+
+@given(awkward_problems(), ent_wts, st.integers(1, 30))
+def test_the_bound_holds_wherever_a_solve_is_cut_short(problem, ent_wt, most):
+    mdp = problem.mdp()
+    solution = fqi.solve(mdp, ent_wt, max_iterations=most)
+    assert solution.iterations <= most
+    assert true_error(mdp, solution, ent_wt) <= solution.error_bound
+
+
+@on_every_path
+@given(problems(), ent_wts)
+def test_policy_evaluation_matches_a_linear_solve(problem, ent_wt):
+    policy = problem.policy(random_table(problem), ent_wt)
+    solution, q = fqi.evaluate_policy(problem.mdp(), policy), problem.q_of(policy)
+    assert solution.converged
+    assert_allclose(solution.q, q, rtol=0, atol=1e-8)
+    assert_allclose(solution.v, (policy * np.where(problem.allowed, q, 0)).sum(1), atol=1e-8)
+    assert_allclose(solution.policy, policy, rtol=1e-15)
+
+
+@given(awkward_problems(), ent_wts, st.sampled_from([1e-8, 1e-300]))
+def test_the_bound_of_policy_evaluation_covers_rounding(problem, ent_wt, tol):
+    mdp = problem.mdp()
+    policy = problem.policy(random_table(problem), ent_wt).astype(np.float32).astype(float)
+    solution = fqi.evaluate_policy(mdp, policy, tol=tol)
+    assert true_error(mdp, solution, policy=policy) <= solution.error_bound
+
+
+@on_every_path
+@pytest.mark.parametrize("ent_wt", [0, 0.5])
+def test_a_few_long_rows_among_short_ones(ent_wt):
+    problem = random_problem(0, 90, 3)
+    problem.P[::11] = np.random.default_rng(0).dirichlet(np.ones(90), (9, 3))
+    problem.P[5] = np.eye(90)[5]
+    solution = fqi.solve(problem.mdp(), ent_wt)
+    assert_allclose(solution.q, problem.q_star(ent_wt), rtol=0, atol=1e-8)
+
+
+@pytest.mark.skipif(np.finfo(np.longdouble).nmant < 63, reason="long double is double here")
+@pytest.mark.parametrize(("discount", "scale"), [(0.99, 1e4), (0.99999, 0.1)])
+def test_large_values_still_reach_the_default_tolerance(discount, scale):
+    rng = np.random.default_rng(0)
+    P, R = rng.dirichlet(np.ones(14), (14, 3)), scale * rng.random((14, 3))
+    mdp = Dense(P, R, np.ones(14) / 14, discount).mdp()
+    solution = fqi.solve(mdp)
+    assert true_error(mdp, solution) <= solution.error_bound <= 1e-8
+
+
+def test_a_huge_penalty_is_not_amplified():
+    assert fqi.solve(one_state([1, -1e7], discount=0.999)).converged
+
+
+@pytest.mark.parametrize("source", [forest(), "grid16onehot", "cliffwalk"])
+def test_a_discount_near_one_costs_few_iterations(source):
+    """Value iteration would take 250,000."""
+    solution = fqi.solve(fqi.load_mdp(source, discount=0.9999), max_iterations=25_000)
+    assert solution.converged
+
+
+@pytest.mark.parametrize("discount", [1 - 1e-13, 1 - 2**-53])
+def test_a_discount_within_rounding_of_one_claims_nothing(discount):
+    solution = fqi.solve(forest(discount), max_iterations=1000)
+    assert not solution.converged
+    assert np.isfinite(solution.q).all()
+
+
+@on_every_path
+@pytest.mark.parametrize("shuffled", [False, True])
+@pytest.mark.parametrize("cost", [0, 1])
+def test_mirrored_moves_tie_in_a_noisy_grid(shuffled, cost):
+    """Breaking ties on the way would leave mirrored states unequal by about the tolerance."""
+    reward = np.full((12, 12), -float(cost))
+    reward[0, 0] = 1
+    mdp = gridworld(reward > 1, reward, reward < 1, noise=0.3)
+    place = np.random.default_rng(0).permutation(144) if shuffled else np.arange(144)
+    rows = mdp._transitions.listed(5)
+    mdp = fqi.MDP(
+        place[rows["state"]],
+        rows["action"],
+        place[rows["next_state"]],
+        rows["prob"],
+        mdp.rewards[np.argsort(place)],
+    )
+    assert mdp._dynamics.layout == ("csr" if shuffled else "diagonal")
+    assert_array_equal(fqi.solve(mdp).policy[place[13::13]], [[0, 0.5, 0, 0.5, 0]] * 11)
+
+
+def test_at_discount_one_the_residual_is_within_the_tolerance():
+    mdp = russell_norvig()
+    solution = fqi.solve(mdp, tol=1e-5)
+    assert np.abs(fqi.backup(mdp, solution.q) - solution.q).max() <= 1e-5
+    followed = fqi.evaluate_policy(mdp, solution.policy)
+    assert (followed.converged, followed.error_bound) == (True, math.inf)
+    assert followed.v[7] == pytest.approx(0.705, abs=5e-4)
+
+
+def test_at_discount_one_a_free_loop_beats_a_costly_exit():
+    """Any V ≥ -1 solves the Bellman equation here, and only 0 is the optimum."""
+    mdp = from_rows([(0, 0, 0, 1), (0, 1, -1, 1)], [[0, -1]], discount=1)
+    assert fqi.solve(mdp).v == 0
+
+
+@pytest.mark.parametrize("reward", [1e308, -1e308])
+@pytest.mark.parametrize("call", [fqi.solve, fqi.solve_horizon])
+def test_overflow_either_way_is_an_error(call, reward):
+    with pytest.raises(ValueError, match="overflow"):
+        call(one_state([reward, reward]))
+
+
+@pytest.mark.parametrize(
+    ("kind", "ent_wt"), [("random", 0), ("ending", 0), ("ending", 0.1), ("grid", 0), ("grid", 0.1)]
+)
+def test_the_number_of_threads_changes_no_bit(kind, ent_wt):
+    mdp = large_mdp(kind).replace(discount=0.8)
+    alone, together = (fqi.solve(mdp, ent_wt, threads=n) for n in (1, 3))
+    for name, value in vars(alone).items():
+        assert_array_equal(getattr(together, name), value)
+    expected = fqi.backup(mdp, mdp.rewards, ent_wt, steps=125)
+    assert_allclose(together.q, expected, rtol=0, atol=1e-8)
+
+
+@pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="counts threads through /proc")
+def test_a_signal_ends_a_solve_and_its_threads():
+    running = []
+
+    def interrupt(*_):
+        if len(started := threads() - idle) >= 2:
+            running.extend(started)
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            raise KeyboardInterrupt
+
+    def threads():
+        return set(os.listdir("/proc/self/task"))  # noqa: PTH208
+
+    mdp, idle = large_mdp("random").replace(discount=1), threads()
+    before = signal.signal(signal.SIGALRM, interrupt)
+    signal.setitimer(signal.ITIMER_REAL, 0.2, 0.2)
+    try:
+        with pytest.raises(KeyboardInterrupt) as kept_traceback:
+            fqi.solve(mdp, max_iterations=5000, threads=3)
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)
+    fqi.solve(mdp, max_iterations=20, threads=1)  # the system lists a joined thread a moment longer
+    assert kept_traceback.traceback
+    assert len(running) == 2
+    assert not threads() & set(running)
+
+
+def test_only_a_long_solve_that_a_user_asked_for_shows_progress(capsys, monkeypatch):
+    monkeypatch.setattr(progress, "PATIENCE_SECONDS", math.inf)
+    fqi.solve(forest())
+    monkeypatch.setattr(progress, "PATIENCE_SECONDS", 0)
+    fqi.solve(forest(), progress=False)
+    fqi.run(fqi.Settings(env=forest(), iterations=1))
+    assert capsys.readouterr() == ("", "")
+    solution = fqi.solve(forest())
+    out, err = capsys.readouterr()
+    assert not out
+    assert f"{solution.iterations} iterations, error bound {solution.error_bound:.1e}" in err
+
+
+@on_every_path
+@given(problems(), ent_wts, st.integers(1, 6))
+def test_finite_horizon_matches_dense(problem, ent_wt, horizon):
+    problem.horizon = horizon
+    schedule, q = fqi.solve_horizon(problem.mdp(), ent_wt), problem.R
+    assert len(schedule.q) == horizon
+    for t in reversed(range(horizon)):
+        assert_allclose(schedule.q[t], q, atol=1e-12)
+        assert_allclose(schedule.v[t], problem.values(q, ent_wt), atol=1e-12)
+        assert_allclose(schedule.policy[t], problem.policy(q, ent_wt), atol=1e-9)
+        q = problem.backup(q, ent_wt)
+
+
+def test_the_forest_is_cut_only_when_no_time_is_left():
+    schedule = fqi.solve_horizon(forest().replace(horizon=3))
+    assert_allclose(schedule.v, [[2.6973, 5.9373, 9.9373], [0.81, 3.24, 7.24], [0, 1, 4]])
+    assert_array_equal(schedule.policy[:, 1], [[1, 0], [1, 0], [0, 1]])
+
+
+def test_a_horizon_too_long_to_store_is_refused():
+    with pytest.raises(ValueError, match="the limit is 100,000,000"):
+        fqi.solve_horizon(fqi.load_mdp("grid16onehot", horizon=10**6))
