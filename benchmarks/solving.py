@@ -19,8 +19,8 @@ from scipy import sparse
 from tabulate import tabulate
 
 import fqi
-from benchmarks.random_mdps import random_mdp
 
+SOURCES = ("grid64onehot", "garnet(states=100000, actions=5, branching=5)")
 TOL, ROUNDS, TRIALS = 1e-8, 9, 3
 _MAX_PAIRS_TO_FACTORISE = 10**5  # beyond it, exact policy iteration's LU fills in for hours
 
@@ -103,7 +103,7 @@ def compare(mdp: fqi.MDP, methods: dict[str, Solver], threads: int) -> list[str]
 
 def main(threads: int = 1) -> None:
     os.environ["OMP_NUM_THREADS"] = str(threads)  # mdpsolver reads it on import
-    mdps = {"grid64": fqi.load_mdp("grid64onehot"), "random, 100,000 states": random_mdp(100_000)}
+    mdps = {source: fqi.load_mdp(source) for source in SOURCES}
     peers = {"QuantEcon": quantecon_methods, "mdpsolver": mdpsolver_methods}
     rows = [
         [name, peer, *compare(mdp, methods(mdp), threads)]

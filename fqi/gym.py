@@ -5,6 +5,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 from gymnasium import spaces
+from gymnasium.envs.registration import EnvSpec
 from numpy.typing import NDArray
 
 from fqi.checks import unknown_name
@@ -13,6 +14,7 @@ from fqi.envs.rendering import Painter
 
 __all__ = ["MDPEnv"]
 
+_ENTRY_POINT = "fqi.gym:MDPEnv"
 _OBSERVATIONS = ("state", "features")
 _FRAMES_PER_SECOND = 8
 
@@ -42,6 +44,9 @@ class MDPEnv(gymnasium.Env[Any, int]):
         if render_mode not in (None, "rgb_array"):
             raise unknown_name("render_mode", str(render_mode), ["rgb_array"])
         self.render_mode = render_mode
+        # With a spec, Gymnasium can make more of this environment, as its checker does.
+        options = {"source": mdp, "observation": observation, "render_mode": render_mode}
+        self.spec = EnvSpec("fqi/mdp-v0", _ENTRY_POINT, kwargs=options)
         self._painter = Painter(mdp) if render_mode else None
         if mdp.grid_shape is None:
             self.metadata = self.metadata | {"render_modes": []}
@@ -107,4 +112,4 @@ class MDPEnv(gymnasium.Env[Any, int]):
 
 
 for _name in ENVIRONMENTS.builtins:
-    gymnasium.register(f"fqi/{_name}-v0", "fqi.gym:MDPEnv", kwargs={"source": _name})
+    gymnasium.register(f"fqi/{_name}-v0", _ENTRY_POINT, kwargs={"source": _name})

@@ -18,7 +18,8 @@ def test_the_suite_is_registered_and_passes_the_checker(name):
     env = gymnasium.make(f"fqi/{name}-v0")
     check_env(env.unwrapped)
     observation, info = env.reset(seed=0)
-    assert_array_equal(observation, fqi.load_mdp(name).features[info["state"]])
+    features, state = fqi.load_mdp(name).features, info["state"]
+    assert_array_equal(observation, state if features is None else features[state])
 
 
 @pytest.mark.parametrize("observation", ["state", "features"])
@@ -30,7 +31,7 @@ def test_any_mdp_passes_the_checker(problem, observation):
 @pytest.mark.parametrize(
     "source",
     [
-        one_state([1], horizon=1),
+        one_state([1], horizon=2),
         one_state([1], features=[[0.0]]),
         from_rows([(0, 0, -1, 1)], [[1]], grid_shape=(1, 1)),
         "gym:FrozenLake-v1",

@@ -22,7 +22,7 @@ on_every_path = pytest.mark.usefixtures("simd_path")
 
 @st.composite
 def awkward_problems(draw):
-    """Small, with any mix of a discount near 1, large rewards, absorbing states and twin actions."""
+    """Any mix of a discount near 1, large rewards, absorbing states and twin actions."""
     problem = random_problem(
         draw(st.integers(0, 2**32)),
         draw(st.integers(1, 14)),
