@@ -87,22 +87,35 @@ FQI_INLINE void prefetch_ahead(const double* weight, const std::int32_t* index) 
     __builtin_prefetch(weight + 256), __builtin_prefetch(index + 256);
 }
 
+// Once V outgrows a core's cache, it pays to fetch each value this many entries before its use.
+constexpr Index LOOKAHEAD = 64, CACHED_STATES = 1 << 16;
+
+// The entry up to which a pass over this many entries should look ahead.
+FQI_INLINE Index lookahead_end(const Transitions& mdp, Index entries) {
+    return mdp.num_states > CACHED_STATES ? entries - LOOKAHEAD : 0;
+}
+
 // Σ weight[i] x[index[i]] for i from `first` up to `end`.
+template <bool LOOKS_AHEAD = false>
 FQI_INLINE double dot(const double* weight, const std::int32_t* index, const double* x, Index first,
                       Index end) {
     double sum = 0;
-    for (Index i = first; i < end; ++i) sum += weight[i] * x[index[i]];
+    for (Index i = first; i < end; ++i) {
+        if constexpr (LOOKS_AHEAD) __builtin_prefetch(x + index[i + LOOKAHEAD]);
+        sum += weight[i] * x[index[i]];
+    }
     return sum;
 }
 
-inline double sweep_rows(const Transitions& mdp, const Sweep sweep) {
+template <bool LOOKS_AHEAD>
+double sweep_rows(const Transitions& mdp, const Sweep sweep) {
     const Range states = mdp.unpadded(sweep.states);
     const Index* row_end = mdp.row_start + states.first * mdp.num_actions;
     double change = 0;
     for (Index s = states.first, i = *row_end++; s < states.end; ++s)
         for (Index a = 0, pair = mdp.tile_index(s, 0); a < mdp.num_actions; ++a, pair += BLOCK) {
-            prefetch_ahead(mdp.prob + i, mdp.successor + i);
-            const double expected = dot(mdp.prob, mdp.successor, sweep.v, i, *row_end);
+            if constexpr (LOOKS_AHEAD) prefetch_ahead(mdp.prob + i, mdp.successor + i);
+            const double expected = dot<LOOKS_AHEAD>(mdp.prob, mdp.successor, sweep.v, i, *row_end);
             i = *row_end++;
             const double updated = sweep.reward[pair] + sweep.discount * expected;
             const double moved = __builtin_fabs(updated - sweep.q[pair]);
@@ -114,7 +127,11 @@ inline double sweep_rows(const Transitions& mdp, const Sweep sweep) {
 }
 
 inline double back_up(const Transitions& mdp, const Sweep sweep) {
-    return mdp.diagonal() ? sweep_diagonals(mdp, sweep) : sweep_rows(mdp, sweep);
+    if (mdp.diagonal()) return sweep_diagonals(mdp, sweep);
+    const Index entries = mdp.row_start[mdp.num_states * mdp.num_actions];
+    const Index end = mdp.row_start[mdp.unpadded(sweep.states).end * mdp.num_actions];
+    return end < lookahead_end(mdp, entries) ? sweep_rows<true>(mdp, sweep)
+                                             : sweep_rows<false>(mdp, sweep);
 }
 
 inline Progress iterate(const Transitions& mdp, const Iteration& how, const double* reward,

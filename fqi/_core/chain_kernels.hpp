@@ -152,16 +152,21 @@ __attribute__((noinline)) void relax_diagonals(const Transitions& mdp, const Cha
         }
 }
 
-inline void relax_rows(const Chain& chain, const double* b, const double* x, double* next) {
+inline void relax_rows(const Transitions& mdp, const Chain& chain, const double* b, const double* x,
+                       double* next) {
     constexpr int VECTORS = BLOCK / DOUBLE_LANES;
     const double* weight = chain.weight.data();
     const std::int32_t* successor = chain.successor.data();
     const Index* slice = chain.slice_start.data();
+    const Index looks_ahead_to = lookahead_end(mdp, chain.successor.size());
     for (Index s = chain.states.first, end = chain.states.end; s < end; s += BLOCK, ++slice) {
         Doubles sum[VECTORS];
         for (int j = 0; j < VECTORS; ++j) sum[j] = load(b + s + j * DOUBLE_LANES);
         for (Index i = slice[0]; i < slice[1];) {
             prefetch_ahead(weight + i, successor + i);
+            if (i < looks_ahead_to)
+                for (int lane = 0; lane < BLOCK; ++lane)
+                    __builtin_prefetch(x + successor[i + LOOKAHEAD + lane]);
             for (int j = 0; j < VECTORS; ++j, i += DOUBLE_LANES)
                 sum[j] += load(weight + i) * gather(x, successor + i);
         }
@@ -175,5 +180,5 @@ inline void relax_rows(const Chain& chain, const double* b, const double* x, dou
 inline void relax(const Transitions& mdp, const Chain& chain, const double* b, const double* x,
                   double* next) {
     if (mdp.diagonal()) relax_diagonals(mdp, chain, b, x, next);
-    else relax_rows(chain, b, x, next);
+    else relax_rows(mdp, chain, b, x, next);
 }

@@ -31,6 +31,10 @@ class Backup:
     def residual(self) -> float:
         return max(self.high, -self.low)
 
+    @property
+    def span(self) -> float:
+        return self.high - self.low
+
 
 class Bounds:
     """The error bounds of one problem."""

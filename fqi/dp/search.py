@@ -18,8 +18,9 @@ from fqi.mdp import MDP, Table
 
 OVERFLOW = "the values overflow float64; scale the rewards and ent_wt down"
 
+_FAST = 0.8  # what a backup may leave of the residual's span
 _FIRST_SWEEPS, _MOST_SWEEPS = 8, 512  # of a round
-_FIRST_REDUCTION = 0.25  # of the residual's span, that a round's sweeps aim for
+_FIRST_REDUCTION = 0.25  # of that span, which a round's sweeps aim for
 _RIVAL_MARGIN = 0.7  # as a share of that span
 _RIVAL_SHARE = 0.25  # of the actions that the policy leaves out; more would cost too much
 _RIVAL_SWEEPS = 8  # times as many, since they improve the policy too
@@ -41,8 +42,9 @@ class Search:
         self._mdp, self._limits = mdp, limits
         self._bounds = Bounds(mdp, ent_wt, averages=policy is not None)
         self._progress = Progress(wanted=not limits.quiet)
+        self._improves = policy is None
         # On diagonals a whole backup costs less than picking single actions out.
-        self._has_rivals = policy is None and not ent_wt and mdp._dynamics.layout == "csr"
+        self._has_rivals = self._improves and not ent_wt and mdp._dynamics.layout == "csr"
         self._sweeps, self._reduction = _FIRST_SWEEPS, _FIRST_REDUCTION
         self.iterations, self.converged, self.error_bound = 0, False, math.inf
         self.values = _core.dp.Values(
@@ -86,17 +88,31 @@ class Search:
 
     def _climb(self) -> Backup:
         """Go on until the search is over, or rounding hides what is left of the residual."""
-        backup, gain = self._back_up(), self._bounds.gain
+        gain = self._bounds.gain
+        if not gain:
+            return self._back_up()
+        enough = 0.8 * self._limits.tol / gain  # the rest is left for rounding
+        backup = self._open(enough)
         floor, least, stalled = min(backup.low, 0), math.inf, 0
-        while gain and not self._over():
+        while not self._over():
             noise = self._bounds.noise(backup, self.values.reward_size)
             stalled = stalled + 1 if least <= backup.residual <= (gain + 2) * noise else 0
             least = min(least, backup.residual)
             if backup.residual <= noise or stalled == _STALLED_ROUNDS:
                 break
-            change = self._evaluate(backup, floor, enough=0.8 * max(self._limits.tol / gain, noise))
+            change = self._evaluate(backup, floor, enough=max(enough, noise / 2))
             floor, backup = 0, self._back_up()
             self._adapt(settled=backup.residual <= 2 * change)
+        return backup
+
+    def _open(self, enough: float) -> Backup:
+        """While the policy is in flux and backups shrink the span fast, no chain is worth making."""
+        backup, before = self._back_up(), math.inf
+        while self._improves and not self._over() and enough < backup.span < _FAST * before:
+            if self._rivals_are_few(backup):
+                break
+            self.values.accept()
+            backup, before = self._back_up(), backup.span
         return backup
 
     def _evaluate(self, backup: Backup, floor: float, *, enough: float) -> float:
@@ -105,11 +121,10 @@ class Search:
         if not left:
             self.values.accept()
             return backup.residual
-        span = backup.high - backup.low
-        if self._rivals_are_few(_RIVAL_MARGIN * span):
-            margin, sweeps = _RIVAL_MARGIN * span, _RIVAL_SWEEPS * self._sweeps
+        if self._rivals_are_few(backup):
+            margin, sweeps = _RIVAL_MARGIN * backup.span, _RIVAL_SWEEPS * self._sweeps
         else:
-            margin, sweeps, enough = 0, self._sweeps, max(enough, self._reduction * span)
+            margin, sweeps, enough = 0, self._sweeps, max(enough, self._reduction * backup.span)
         taken, change = self.values.evaluate(
             floor=floor,
             margin=margin,
@@ -119,9 +134,9 @@ class Search:
         self.iterations += taken
         return change
 
-    def _rivals_are_few(self, margin: float) -> bool:
+    def _rivals_are_few(self, backup: Backup) -> bool:
         most = _RIVAL_SHARE * self._mdp.num_states * (self._mdp.num_actions - 1)
-        return self._has_rivals and self.values.count_rivals(margin) <= most
+        return self._has_rivals and self.values.count_rivals(_RIVAL_MARGIN * backup.span) <= most
 
     def _adapt(self, *, settled: bool) -> None:
         """Evaluate further while the backups find little that the sweeps had not."""
