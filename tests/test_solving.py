@@ -47,7 +47,7 @@ def large_mdp(kind):
     if kind == "grid":
         walls = rng.random((250, 251)) < 0.2
         return gridworld(walls, rng.normal(size=walls.shape), ~walls, noise=0.1)
-    size = 60_001
+    size = 70_001
     state, action, _ = np.indices((size, 4, 4)).reshape(3, -1)
     successor = rng.integers(size, size=state.size)
     if kind == "ending":

@@ -83,8 +83,9 @@ __attribute__((noinline)) double sweep_diagonals(const Transitions& mdp, const S
 }
 
 // Random reads of V keep the CPU from running ahead in the arrays that are read in order.
-FQI_INLINE void prefetch_ahead(const double* weight, const std::int32_t* index) {
-    __builtin_prefetch(weight + 256), __builtin_prefetch(index + 256);
+template <class T>
+FQI_INLINE void prefetch_ahead(const T* place) {
+    __builtin_prefetch(place + 256);
 }
 
 // Once V outgrows a core's cache, it pays to fetch each value this many entries before its use.
@@ -114,7 +115,11 @@ double sweep_rows(const Transitions& mdp, const Sweep sweep) {
     double change = 0;
     for (Index s = states.first, i = *row_end++; s < states.end; ++s)
         for (Index a = 0, pair = mdp.tile_index(s, 0); a < mdp.num_actions; ++a, pair += BLOCK) {
-            if constexpr (LOOKS_AHEAD) prefetch_ahead(mdp.prob + i, mdp.successor + i);
+            if constexpr (LOOKS_AHEAD) {
+                prefetch_ahead(mdp.prob + i), prefetch_ahead(mdp.successor + i);
+                prefetch_ahead(sweep.reward + pair), prefetch_ahead(sweep.q + pair);
+                prefetch_ahead(row_end);
+            }
             const double expected = dot<LOOKS_AHEAD>(mdp.prob, mdp.successor, sweep.v, i, *row_end);
             i = *row_end++;
             const double updated = sweep.reward[pair] + sweep.discount * expected;

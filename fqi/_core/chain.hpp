@@ -18,7 +18,7 @@ struct Extent {
 // An action that is nearly as good as the policy's, and is tried beside it.
 struct Rival {
     std::int32_t state, length;
-    Index first;  // of its row in the MDP
+    Index first;  // of its row: in the MDP, and then in the chain's copy
     double b;     // its Q - V
 };
 
@@ -42,6 +42,8 @@ struct Chain {
     std::vector<Entry> overflow;
     std::vector<double> stay;  // W(s,s)
     std::vector<Rival> rivals;
+    std::vector<double> rival_weight, earned;
+    std::vector<std::int32_t> rival_successor;
     bool anchored = false;  // some state may end the episode, or is never left
 
     // Makes empty slices for rows of these lengths. Padding at most doubles a slice.

@@ -160,10 +160,11 @@ inline void relax_rows(const Transitions& mdp, const Chain& chain, const double*
     const Index* slice = chain.slice_start.data();
     const Index looks_ahead_to = lookahead_end(mdp, chain.successor.size());
     for (Index s = chain.states.first, end = chain.states.end; s < end; s += BLOCK, ++slice) {
+        prefetch_ahead(b + s), prefetch_ahead(next + s);
         Doubles sum[VECTORS];
         for (int j = 0; j < VECTORS; ++j) sum[j] = load(b + s + j * DOUBLE_LANES);
         for (Index i = slice[0]; i < slice[1];) {
-            prefetch_ahead(weight + i, successor + i);
+            prefetch_ahead(weight + i), prefetch_ahead(successor + i);
             if (i < looks_ahead_to)
                 for (int lane = 0; lane < BLOCK; ++lane)
                     __builtin_prefetch(x + successor[i + LOOKAHEAD + lane]);

@@ -35,21 +35,44 @@ inline void list_rivals(const Transitions& mdp, const double* q, const double* b
     chain.rivals.resize(rival - chain.rivals.data());
 }
 
-// Raises `next` to what each rival earns from x, and drops those that trail by more than `margin`.
-inline void try_rivals(const Transitions& mdp, double discount, double margin, Chain& chain,
-                       const double* x, double* next) {
-    constexpr Index AHEAD = 16;
+// Copies the rivals' rows side by side, discounted. Unless the chain is anchored, it drops those
+// that may end the episode, which would make the extrapolation overshoot.
+inline void copy_rivals(const Transitions& mdp, double discount, bool anchored, Chain& chain) {
+    constexpr Index AHEAD = 12;
     Rival* rivals = chain.rivals.data();
-    Index kept = 0;
-    for (Index i = 0, count = chain.rivals.size(); i < count; ++i) {
-        const Rival rival = rivals[i], &later = rivals[std::min(i + AHEAD, count - 1)];
+    const Index count = chain.rivals.size();
+    Index length = 0, kept = 0;
+    for (const Rival& rival : chain.rivals) length += rival.length;
+    chain.rival_weight.resize(length), chain.rival_successor.resize(length);
+    for (Index r = 0, j = 0; r < count; ++r) {
+        const Rival rival = rivals[r], &later = rivals[std::min(r + AHEAD, count - 1)];
         prefetch_row(mdp, later.first, later.first + later.length);
-        const double expected =
-            dot(mdp.prob, mdp.successor, x, rival.first, rival.first + rival.length);
-        const double earned = rival.b + discount * expected;
-        next[rival.state] = std::max(next[rival.state], earned);
-        rivals[kept] = rival;
-        kept += next[rival.state] - earned <= margin;
+        rivals[kept] = {rival.state, rival.length, j, rival.b};
+        double total = 0;
+        for (Index i = rival.first; i < rival.first + rival.length; ++i, ++j) {
+            total += chain.rival_weight[j] = discount * mdp.prob[i];
+            chain.rival_successor[j] = mdp.successor[i];
+        }
+        kept += anchored || total >= discount * NEARLY_ALL;
     }
     chain.rivals.resize(kept);
+}
+
+// Raises `next` to what each rival earns from x, and drops those that trail by more than `margin`.
+inline void try_rivals(Chain& chain, double margin, const double* x, double* next) {
+    const double* weight = chain.rival_weight.data();
+    const std::int32_t* successor = chain.rival_successor.data();
+    // Separate passes let the reads of x overlap.
+    chain.earned.resize(chain.rivals.size());
+    double* earned = chain.earned.data();
+    for (const Rival& rival : chain.rivals)
+        *earned++ = rival.b + dot(weight, successor, x, rival.first, rival.first + rival.length);
+    earned = chain.earned.data();
+    Rival* kept = chain.rivals.data();
+    for (const Rival rival : chain.rivals) {
+        const double best = next[rival.state] = std::max(next[rival.state], *earned);
+        *kept = rival;
+        kept += best - *earned++ <= margin;
+    }
+    chain.rivals.resize(kept - chain.rivals.data());
 }

@@ -246,8 +246,7 @@ private:
             const Range states = part.states;
             for (Index s = states.first, end = mdp_.unpadded(states).end; s < end; ++s)
                 b[s] = b[s] - v[s] - how.floor;
-            // A rival that ends the episode would make the extrapolation overshoot.
-            if (!anchored && mdp_.lightest_row < NEARLY_ALL) part.chain.rivals.clear();
+            FQI_DISPATCH(path_, copy_rivals(mdp_, discount_, anchored, part.chain));
             for (Rival& rival : part.chain.rivals) rival.b = rival.b - v[rival.state] - how.floor;
             if (anchored) FQI_DISPATCH(path_, remove_self_loops(mdp_, part.chain, b));
             std::copy(b + states.first, b + states.end, x_.get() + states.first);
@@ -260,7 +259,7 @@ private:
             const Range real = mdp_.unpadded(part.states);
             double *x = x_.get(), *next = next_.get();
             FQI_DISPATCH(path_, relax(mdp_, part.chain, backed_up_.get(), x, next));
-            FQI_DISPATCH(path_, try_rivals(mdp_, discount_, margin, part.chain, x, next));
+            FQI_DISPATCH(path_, try_rivals(part.chain, margin, x, next));
             if (measured) part.extent = FQI_DISPATCH(path_, extent_of_difference(real, next, x));
         });
         std::swap(x_, next_);

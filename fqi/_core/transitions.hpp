@@ -51,8 +51,7 @@ public:
     std::vector<Piece> pieces;
     Index margin = 0;  // how far a diagonal reaches past either end of the states
     Index longest_row = 0;
-    // The extreme sums of an allowed pair's row. Validation lets one be a little over 1.
-    double lightest_row = INFINITY, heaviest_row = 0;
+    double heaviest_row = 0;  // the largest sum of a row, which validation lets be a little over 1
 
     Range all() const { return {0, padded_states}; }
     Range unpadded(Range states) const { return {states.first, std::min(states.end, num_states)}; }
@@ -105,7 +104,6 @@ private:
             for (Index i = row[0]; i < row[1]; ++i) sum += prob[i];
             longest_row = std::max(longest_row, row[1] - row[0]);
             heaviest_row = std::max(heaviest_row, sum);
-            if (allowed[row - row_start]) lightest_row = std::min(lightest_row, sum);
         }
     }
 
