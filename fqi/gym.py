@@ -82,7 +82,7 @@ class MDPEnv(gymnasium.Env[Any, int]):
         reward = float(mdp.rewards.flat[pair])
         return self._observation(), reward, terminated, truncated, self._info()
 
-    def render(self) -> NDArray[np.uint8] | None:  # type: ignore[override]
+    def render(self) -> NDArray[np.uint8] | None:
         if self._state < 0:
             raise gymnasium.error.ResetNeeded("there is nothing to draw yet; call reset()")
         return self._painter.frame(self._state) if self._painter else None

@@ -30,13 +30,13 @@ def draw_solution(mdp: MDP, solution: Solution, title: str) -> Figure:
     axes = figure.add_subplot()
     # The light part of the scale only, so that black marks and dark walls stand out on all of it.
     light = ListedColormap(colormaps["YlGnBu_r"](np.linspace(0.35, 1, 256)))
-    colours = light.with_extremes(bad=np.divide(WALL, 255))
+    colours = light.with_extremes(bad="#" + bytes(WALL).hex())
     values = np.where(walls, np.nan, solution.v).reshape(shape)
     image = axes.imshow(values, cmap=colours, interpolation="nearest")
     figure.colorbar(image, label="value", aspect=max(5, 5 * shape[0] * cell))
     numbered = max(shape) <= _MAX_SIDE_WITH_NUMBERS
     if numbered:
-        for s in np.flatnonzero(~walls):
+        for s in np.flatnonzero(~walls).tolist():
             y, x = divmod(s, shape[1])
             text = f"{round(solution.v[s], _DECIMALS) + 0.0:.3g}"
             axes.text(x, y + 0.46, text, ha="center", va="bottom", fontsize=min(11, 12 * cell))

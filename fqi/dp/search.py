@@ -106,7 +106,7 @@ class Search:
         return backup
 
     def _open(self, enough: float) -> Backup:
-        """While the policy is in flux and backups shrink the span fast, no chain is worth making."""
+        """Plain backups, while the policy is in flux and they shrink the span fast."""
         backup, before = self._back_up(), math.inf
         while self._improves and not self._over() and enough < backup.span < _FAST * before:
             if self._rivals_are_few(backup):
