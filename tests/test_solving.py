@@ -167,6 +167,14 @@ def test_mirrored_moves_tie_in_a_noisy_grid(shuffled, cost):
     assert_array_equal(fqi.solve(mdp).policy[place[13::13]], [[0, 0.5, 0, 0.5, 0]] * 11)
 
 
+@pytest.mark.parametrize("reward", [-1, 0, 1])
+def test_every_move_ties_in_a_maze_of_equal_rewards(reward):
+    walls = np.random.default_rng(0).random((9, 9)) < 0.2
+    solution = fqi.solve(gridworld(walls, np.full((9, 9), reward), ~walls, noise=0.1))
+    assert_allclose(solution.v, 20 * reward, rtol=0, atol=1e-8)
+    assert_array_equal(solution.policy, 0.2)
+
+
 def test_at_discount_one_the_residual_is_within_the_tolerance():
     mdp = russell_norvig()
     solution = fqi.solve(mdp, tol=1e-5)

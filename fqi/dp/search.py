@@ -1,9 +1,9 @@
 """Modified policy iteration, with span bounds and action elimination.
 
 Each round is one backup of every pair, which bounds the error, and then cheaper sweeps over the
-Markov chain of that backup's policy. The first round moves V down until TV ≥ V; from there the
-rounds climb to V* no slower than value iteration. The bound rests on the last backup alone, so the
-constants below bear only on speed.
+Markov chain of that backup's policy. The first round shifts V to a lower bound with TV ≥ V; from
+there V climbs to V*, in no more rounds than value iteration would need. The error bound rests on
+the last backup alone, so the constants below bear only on speed.
 
 At γ = 1 a policy need not have a value, so the rounds are plain value iteration from 0.
 """
@@ -93,7 +93,9 @@ class Search:
             return self._back_up()
         enough = 0.8 * self._limits.tol / gain  # the rest is left for rounding
         backup = self._open(enough)
-        floor, least, stalled = min(backup.low, 0), math.inf, 0
+        # V* ≥ V + floor / (1 - γ), if an episode's end counts as a state whose change is 0.
+        floor = min(backup.low, 0) if self._mdp._transitions.end_prob.any() else backup.low
+        least, stalled = math.inf, 0
         while not self._over():
             noise = self._bounds.noise(backup, self.values.reward_size)
             stalled = stalled + 1 if least <= backup.residual <= (gain + 2) * noise else 0
