@@ -11,7 +11,7 @@ from scipy.optimize import linprog
 
 import fqi
 from fqi.cli import main
-from fqi.sweep.naming import identify_env
+from fqi.sweep.naming import identify_source
 
 from dense import Dense
 from examples import ROOT
@@ -92,7 +92,7 @@ def test_a_broken_file_is_one_line_and_exit_code_2(capsys):
 
 def test_identity_follows_content_and_arguments_but_not_place_or_spelling():
     def identity(source):
-        found = identify_env(source)
+        found = identify_source(source)
         return found.short_name, found.digest
 
     shutil.copy(ENVS / "four_rooms.txt", ".")

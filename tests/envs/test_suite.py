@@ -29,7 +29,10 @@ def successors(mdp, s, a):
     return dict(zip(rows.successor[entries].tolist(), rows.prob[entries], strict=True))
 
 
-@pytest.mark.parametrize("name", ENVIRONMENTS.builtins)
+GENERATED = {"garnet", "baird", "tsitsiklis_van_roy"}  # see test_generated.py
+
+
+@pytest.mark.parametrize("name", [name for name in ENVIRONMENTS.builtins if name not in GENERATED])
 def test_sizes_and_a_useful_expert(name):
     mdp = fqi.load_mdp(name)
     assert (mdp.num_states, mdp.num_actions, mdp.horizon, mdp.features.shape[1]) == SIZES[name]
