@@ -21,11 +21,12 @@ test: build .venv/extra-checks
 test-slow: build .venv/extra-checks
 	$(BIN)/python -m pytest -m slow
 
+# cython-lint looks for pycodestyle on the PATH.
 lint: build .venv/extra-checks
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/cython-lint fqi/_core/*.pyx fqi/_core/*.pxd
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/cython-lint fqi/_core/*.pyx fqi/_core/*.pxd
 	$(BIN)/lint-imports
 
 bench: build .venv/extra-benchmarks
