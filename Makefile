@@ -31,6 +31,7 @@ lint: build .venv/extra-checks
 
 bench: build .venv/extra-benchmarks
 	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks.solving
 
 .venv/tools: constraints.txt
 	@$(PYTHON) -c "import sys; sys.version_info >= (3, 11) or sys.exit(\

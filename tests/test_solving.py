@@ -272,3 +272,11 @@ def test_the_forest_is_cut_only_when_no_time_is_left():
 def test_a_horizon_too_long_to_store_is_refused():
     with pytest.raises(ValueError, match="the limit is 100,000,000"):
         fqi.solve_horizon(fqi.load_mdp("grid16onehot", horizon=10**6))
+
+
+@pytest.mark.parametrize(("repayment", "honest"), [(2, False), (0.5, False), (0, True)])
+def test_at_discount_1_a_value_that_no_policy_collects_is_not_called_converged(repayment, honest):
+    """State 0 can wait, or borrow 1 and repay. Every finite horizon borrows at its last step."""
+    moves = [(0, 0, 0, 1), (0, 1, 1, 1), (1, 0, -1, 1), (1, 1, -1, 1)]
+    solution = fqi.solve(from_rows(moves, [[0, 1], [-repayment, -5]], discount=1))
+    assert solution.converged == honest == (solution.v[0] == max(0, 1 - repayment))

@@ -1,9 +1,11 @@
 """Find an MDP's optimal values and policy, with a bound on their error."""
 
 import argparse
+import sys
 import tempfile
 import warnings
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from pathlib import Path
 
 from fqi import dp
@@ -21,7 +23,8 @@ def main(arguments: Sequence[str]) -> int:
     for flag, suffixes in _OUTPUTS.items():
         if path := getattr(flags, flag):
             _check_output(flag, path, suffixes, flags.source)
-    mdp = load_mdp(flags.source, flags.discount, flags.horizon)
+    with redirect_stdout(sys.stderr):  # what a user's code prints would spoil the JSON
+        mdp = load_mdp(flags.source, flags.discount, flags.horizon)
     if flags.plot:
         grid_shape(mdp)
     solution = dp.solve(mdp, flags.ent_wt, flags.tol, flags.max_iterations, threads=flags.threads)
@@ -80,6 +83,11 @@ def _check_output(flag: str, path: Path, suffixes: Sequence[str], source: str) -
 
 
 def _why_unconverged(mdp: MDP, solution: dp.Solution, flags: argparse.Namespace) -> str:
+    if mdp.discount == 1 and solution.iterations < flags.max_iterations:
+        return (
+            "not converged: at discount 1, a loop keeps a value that no policy collects; "
+            "use a discount just below 1"
+        )
     if mdp.discount == 1:
         cause = "at discount 1, a loop that never ends may have no finite value"
     else:
@@ -96,11 +104,13 @@ def _settings(mdp: MDP, flags: argparse.Namespace) -> str:
 
 
 def _report(mdp: MDP, solution: dp.Solution, flags: argparse.Namespace) -> str:
-    earned = tables.format_value(dp.expected_return(mdp, solution.policy), flags.tol)
+    tiny = 0 < abs(solution.v).max() < 1e-3  # then show all the digits that the bound vouches for
+    tol = min(flags.tol, solution.error_bound) if tiny else flags.tol
+    earned = tables.format_value(dp.expected_return(mdp, solution.policy), tol)
     facts = {
         "states": f"{mdp.num_states:,}",
         "actions": f"{mdp.num_actions:,}",
-        "start value": tables.format_value(tables.start_value(mdp, solution), flags.tol),
+        "start value": tables.format_value(tables.start_value(mdp, solution), tol),
         "error bound": "none at discount 1" if mdp.discount == 1 else f"{solution.error_bound:.2g}",
         "converged": "yes" if solution.converged else "no",
         "iterations": f"{solution.iterations:,}",
@@ -108,4 +118,4 @@ def _report(mdp: MDP, solution: dp.Solution, flags: argparse.Namespace) -> str:
     }
     lines = [f"{flags.source}: {_settings(mdp, flags)}"]
     lines += [f"{name:13}{fact}" for name, fact in facts.items()]
-    return "\n".join([*lines, "", tables.format_states(mdp, solution, flags.tol)])
+    return "\n".join([*lines, "", tables.format_states(mdp, solution, tol)])

@@ -9,8 +9,11 @@ from numpy.typing import ArrayLike, NDArray
 from fqi.checks import COUNT, NON_NEGATIVE, POSITIVE
 from fqi.cores import usable_cores
 from fqi.dp.arguments import checked_policy, table_shape
+from fqi.dp.loops import promises_too_much
 from fqi.dp.search import Limits, Search
 from fqi.mdp import MDP, Table
+
+_NEAR_TIE = 1e4  # times the tolerance
 
 
 @dataclass(frozen=True)
@@ -75,4 +78,7 @@ def _solution(mdp: MDP, given: Table | None, ent_wt: float, limits: Limits) -> S
         search.run()
         q, v, policy = np.empty(shape), np.empty(shape[0]), np.empty(shape)
         search.values.finish(q, v, policy)
-    return Solution(q, v, policy, search.iterations, search.converged, search.error_bound)
+    converged = search.converged
+    if converged and mdp.discount == 1 and given is None and not ent_wt:
+        converged = not promises_too_much(mdp, q, _NEAR_TIE * limits.tol)
+    return Solution(q, v, policy, search.iterations, converged, search.error_bound)

@@ -88,6 +88,7 @@ class DecimalMarks:
     def __init__(self, separator: str) -> None:
         self._customary = "," if separator == ";" else "."
         self._decimal: set[str] = set()
+        self._grouping: set[str] = set()
         self._doubtful: dict[str, tuple[int, str]] = {}  # the first line and cell, for each mark
 
     def watch(self, cells: Sequence[str], lines: Sequence[int]) -> None:
@@ -95,13 +96,15 @@ class DecimalMarks:
         for mark in filter(text.__contains__, ".,"):
             if mark not in self._decimal and re.search(_DECIMAL.format(mark), text):
                 self._decimal.add(mark)
+            if re.search(rf"[{mark}]\d{{3}}[{mark}]", text):
+                self._grouping.add(mark)
             if mark not in self._doubtful and (match := re.search(_DOUBTFUL.format(mark), text)):
                 row = text.count("\0", 0, match.start())
                 self._doubtful[mark] = lines[row], cells[row].strip()
 
     def refuse_doubts(self) -> None:
         for mark, (line, cell) in self._doubtful.items():
-            if (self._decimal or {self._customary}) != {mark}:
+            if mark in self._grouping or (self._decimal or {self._customary}) != {mark}:
                 raise ValueError(
                     f"line {line}: {cell!r} is ambiguous; write {cell.replace(mark, '')} for "
                     f"thousands, or give it a fourth decimal"

@@ -25,7 +25,10 @@ _NAMES = {
     ),
     "probability": ("probability", "p pr prob proba transition_probability transition_prob"),
     "reward": ("reward", "r rew rwd"),
-    "done": ("terminated done", "terminal is_terminal is_done"),
+    "done": (
+        "terminated done",
+        "terminal is_terminal is_done is_terminated terminates term episode_end",
+    ),
 }
 
 
@@ -106,4 +109,7 @@ _RANKED_NAMES = _ranked_names()
 
 def _meaning(title: str) -> tuple[str, int]:
     """The column that a title stands for, or "", and the rank of that name."""
-    return _RANKED_NAMES.get(_key(title), ("", 0))
+    column, rank = _RANKED_NAMES.get(_key(title), ("", 0))
+    if column and re.search(r".[(\[]", title):  # "Reward (old)" has no better claim than "r"
+        rank = len(_NAMES[column][0].split())
+    return column, rank

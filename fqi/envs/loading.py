@@ -55,6 +55,12 @@ def load_mdp(
     elif file := _data_file(source):
         with reading(file.path):
             mdp = _read(file)
+    elif (
+        isinstance(source, str)
+        and re.fullmatch(r"\w+-v\d+", source)
+        and source not in ENVIRONMENTS.entry_points()
+    ):
+        raise ValueError(f"unknown env {source!r}; for Gymnasium's, write 'gym:{source}'")
     else:
         mdp = _make(ENVIRONMENTS.resolve(source))
     return with_features(mdp.replace(discount=discount, horizon=horizon), chosen)

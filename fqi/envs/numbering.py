@@ -72,6 +72,7 @@ def _number(
     numbers = sorted(set(integers.values()))
     names = [text for text in texts if text not in integers]
     _warn_of_twins(rows, columns, names)
+    _warn_of_comments(rows, columns, texts)
     index = {name: len(numbers) + i for i, name in enumerate(names)}
     if not names and (numbers[0], numbers[-1]) == (0, len(numbers) - 1):
         return Numbering(len(numbers), None), integers
@@ -88,6 +89,14 @@ def _warn_of_twins(rows: Rows, columns: Sequence[str], names: list[str]) -> None
             message = f"{twin!r} and {name!r} differ only in case, and count as two {columns[0]}s"
             warnings.warn(f"{_first_place(rows, columns, name)}: {message}", stacklevel=2)
             return
+
+
+def _warn_of_comments(rows: Rows, columns: Sequence[str], texts: list[str]) -> None:
+    marked = [text for text in texts if text.startswith("#")]
+    others = set(texts) if marked else set()
+    if comment := next((text for text in marked if text.lstrip("# ") in others), None):
+        message = f"{comment!r} counts as a {columns[0]}; to leave a row out, delete it"
+        warnings.warn(f"{_first_place(rows, columns, comment)}: {message}", stacklevel=2)
 
 
 def _first_place(rows: Rows, columns: Sequence[str], text: str) -> str:

@@ -59,8 +59,11 @@ class Painter:
         height, self._width = grid_shape(mdp)
         self._cell = int(np.clip(_FRAME_PIXELS // max(height, self._width), 1, _LARGEST_CELL))
         walls, reward = find_walls(mdp), mdp.rewards.max(axis=1)
+        if (reward[~walls] < 0).all():  # a cost for every step would colour everything alike
+            reward = reward - reward[~walls].max()
         strength = np.abs(reward) / (np.abs(reward[~walls]).max() or 1)
         exits = np.diff(mdp._transitions.row_start[:: mdp.num_actions]) == 0
+        exits |= ~mdp.reachable  # a step towards a cliff or a goal never arrives there
         floor = np.where(exits[:, None], _EXIT, _FLOOR)
         tint = np.where(reward[:, None] > 0, _GAIN, _LOSS)
         colours = np.where(walls[:, None], WALL, floor + 0.8 * strength[:, None] * (tint - floor))

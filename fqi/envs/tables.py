@@ -6,6 +6,8 @@ few numbers per row.
 
 import csv
 import itertools
+import re
+import warnings
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -24,6 +26,7 @@ from fqi.mdp.transitions import check_size
 
 NUMBER_COLUMNS = ("probability", "reward")
 
+_COMMA_ADVICE = "; decimal commas need quotes, or semicolons between the cells"
 _BLOCK_ROWS = 512  # more would only keep the garbage collector busy
 
 Mask = NDArray[np.bool_]
@@ -108,7 +111,12 @@ def _read_columns(file: TextIO, header: Header, positions: dict[str, int]) -> Ro
     codes = {column: array("i") for column in positions if column not in NUMBER_COLUMNS}
     seen: dict[str, dict[str, int]] = {c: defaultdict(itertools.count().__next__) for c in codes}
     least_width = 1 + max(i for c, i in positions.items() if c not in ("next_state", "done"))
+    unread = set(range(len(header.titles))) - set(positions.values())
+    maybe_done: dict[int, set[bool | None]] = {i: set() for i in unread if "done" not in positions}
     for rows, lines in _blocks(file, header, least_width):
+        for i, flags in maybe_done.items():
+            if None not in flags:
+                flags.update(_flag(name_in(cell)) for cell in {row[i] for row in rows})
         all_lines.extend(lines)
         check_size("transitions", len(all_lines))
         for column, position in positions.items():
@@ -124,6 +132,9 @@ def _read_columns(file: TextIO, header: Header, positions: dict[str, int]) -> Ro
     if not all_lines:
         raise ValueError(f"line {header.line}: there are no transitions below the header")
     marks.refuse_doubts()
+    for title in (header.titles[i] for i, flags in maybe_done.items() if flags == {True, False}):
+        message = f"ignoring the column {title!r}; if it says where episodes end, name it 'done'"
+        warnings.warn(message, stacklevel=2)
     return Rows(
         {c: Labels([name_in(cell) for cell in seen[c]], np.asarray(codes[c])) for c in codes},
         {column: np.asarray(values) for column, values in numbers.items()},
@@ -147,8 +158,12 @@ def _blocks(
     file: TextIO, header: Header, least_width: int
 ) -> Iterator[tuple[list[list[str]], list[int]]]:
     """The rows that are not empty, as wide as the header, and the lines on which they start."""
-    reader = csv.reader(file, delimiter=header.separator, skipinitialspace=True, strict=True)
+    after_quote = re.compile(f'" +(?={header.separator}|$)')  # which csv would take for a fault
+    texts = (after_quote.sub('"', text) if '" ' in text else text for text in file)
+    reader = csv.reader(texts, delimiter=header.separator, skipinitialspace=True, strict=True)
     width, line = len(header.titles), header.line + 1
+    titled = max(i for i, title in enumerate(header.titles) if title.strip()) + 1
+    may_spill = header.separator == "," and titled < width
     rows: list[list[str]] = []
     lines: list[int] = []
     try:
@@ -156,6 +171,8 @@ def _blocks(
             if row and (row[0].strip() or "".join(row).strip()):
                 rows.append(row if len(row) == width else _fitted(row, header, least_width, line))
                 lines.append(line)
+                if may_spill and rows[-1][titled].isdigit():
+                    raise ValueError(f"line {line}: a number has no title above it{_COMMA_ADVICE}")
                 if len(rows) == _BLOCK_ROWS:
                     yield rows, lines
                     rows, lines = [], []
@@ -169,9 +186,8 @@ def _fitted(row: list[str], header: Header, least_width: int, line: int) -> list
     """Spreadsheets add and drop empty cells at the end of a row."""
     width = len(header.titles)
     if len(row) < least_width or "".join(row[width:]).strip():
-        advice = "; decimal commas need quotes, or semicolons between the cells"
         raise ValueError(
             f"line {line}: the header has {width} cells, but this row has {len(row)}"
-            + advice * (header.separator == "," and len(row) > width)
+            + _COMMA_ADVICE * (header.separator == "," and len(row) > width)
         )
     return row + [""] * (width - len(row))

@@ -21,10 +21,39 @@ def list_transitions(
     """The state, action, next state and probability of each transition, and the (S, A) rewards."""
     if layout is not None and layout not in _LAYOUTS:
         raise unknown_name("layout", str(layout), _LAYOUTS)
+    P, R = (list(x) if isinstance(x, np.ndarray) and x.dtype == object else x for x in (P, R))
     matrix = _pair_rows("P", P, layout)
+    if layout and _is_sparse(P) and (_is_sparse(R) or real_array("R", R).ndim != 3):
+        _check_sparse_layout(P, layout)  # which can only be meant for P
+    if _is_sparse(P) and not isinstance(P, list | tuple):
+        R = _by_rows(R, matrix.shape)
     check_size("pairs", matrix.shape[0])
     state, action = np.divmod(matrix.row, matrix.shape[0] // matrix.shape[1])
     return state, action, matrix.col, matrix.data, _expected_rewards(R, matrix, layout)
+
+
+def _check_sparse_layout(P: Any, layout: str) -> None:
+    """Sparse forms have one order each, so refuse a layout that suggests another was meant."""
+    if isinstance(P, list | tuple):
+        if layout != "action_first" and len(P) == np.shape(P[0])[0] > 1:
+            raise ValueError(f"a list of sparse matrices has one per action, not layout {layout!r}")
+    elif layout != "state_first" and P.shape[0] > P.shape[1]:
+        raise ValueError(
+            f"row s * A + a of a sparse P is the pair (s, a), which is not layout {layout!r}; "
+            "pass a list with a sparse matrix per action instead"
+        )
+
+
+def _by_rows(R: Any, shape: tuple[int, int]) -> Any:
+    """Dense rewards that follow the rows of a sparse P, in a form that needs no layout."""
+    from scipy import sparse
+
+    if _is_sparse(R):
+        return R
+    R = real_array("R", R)
+    if R.shape == shape[:1]:
+        return R.reshape(shape[1], -1)
+    return sparse.coo_array(R) if R.shape == shape else R
 
 
 def _is_sparse(matrices: Any) -> bool:

@@ -1,7 +1,7 @@
 """From a function `step(state, action)` to the transitions of the states that it can reach."""
 
 from array import array
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -57,8 +57,11 @@ def _search(
     index = {state: s for s, state in enumerate(states)}
     listed: list[array[Any]] = [array(kind) for kind in "iiidd"]
     for s, state in enumerate(states):  # the list grows as this goes
+        listed_before = len(listed[0])
         for a, action in enumerate(actions):
             result = step(state, action)
+            if isinstance(result, Iterator):  # so that an error inside it is not taken for ours
+                result = list(result)
             try:
                 outcomes = _outcomes(result)
             except ValueError as error:
@@ -70,6 +73,11 @@ def _search(
                     states.append(reached)
                 for column, value in zip(listed, (s, a, s_next, prob, reward), strict=True):
                     column.append(value)
+        if len(listed[0]) == listed_before:
+            raise ValueError(
+                f"state {state!r} has no allowed action; if the episode ends there, "
+                "set done in the steps that lead to it"
+            )
         check_size("transitions", len(listed[0]))
         if len(states) > max_states:
             raise ValueError(

@@ -149,3 +149,23 @@ def test_bad_input_gets_one_line_and_writes_nothing(solve, source, flags, messag
     assert (out, err.count("\n")) == ("", 1)
     assert message in err
     assert {path.name: path.read_text() for path in Path().iterdir()} == {"mine.csv": table}
+
+
+def test_what_a_users_code_prints_stays_out_of_the_json(capsys):
+    Path("my.py").write_text(
+        "import fqi\ndef f():\n    print('hi')\n    return fqi.load_mdp('baird')"
+    )
+    assert main(["solve", "my.py:f", "--json"]) == 0
+    out, err = capsys.readouterr()
+    assert (json.loads(out)["converged"], err) == (True, "hi\n")
+
+
+def test_tiny_values_keep_their_digits(capsys):
+    one_state([2e-9], discount=0).save("tiny.npz")
+    assert main(["solve", "tiny.npz"]) == 0
+    assert "start value  2e-09" in capsys.readouterr().out
+
+
+def test_a_bare_gymnasium_id_gets_a_hint(capsys):
+    assert main(["solve", "Taxi-v4"]) == 2
+    assert "write 'gym:Taxi-v4'" in capsys.readouterr().err

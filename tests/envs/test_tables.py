@@ -270,3 +270,40 @@ def test_damage_gives_an_mdp_or_one_clear_message(edits):
         assert re.match(r"mdp.csv: (line \d+: |no header|it is not text)", outcome)
     else:
         assert np.isfinite(outcome).all()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("s,a,s2,p,r,Reward (old)\na,x,a,1,2,3\n", "both 'r' and 'Reward .old.' could be"),
+        (HEADER.strip() + ",\na,x,a,1,2,5\n", "line 2: a number has no title.*decimal commas"),
+        ("s;a;s2;p;r\na;x;a;1;1,250,000\na;y;a;1;1,250\n", "line 3: '1,250' is ambiguous"),
+    ],
+)
+def test_what_could_be_read_two_ways_is_refused(text, message):
+    with pytest.raises(ValueError, match=message):
+        load(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (HEADER.strip() + ",over\na,x,a,1,2,1\na,y,a,1,2,0\n", "column 'over'.*name it 'done'"),
+        (HEADER + "a,x,a,1,2\n#a,y,a,1,5\n", "line 3: '#a' counts as a state"),
+    ],
+)
+def test_a_likely_slip_gets_a_warning(text, message):
+    with pytest.warns(UserWarning, match=message):
+        load(text)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        HEADER + '"a" , "x" , "a" , 1, "2" \n',
+        HEADER.strip() + ",\na,x,a,1,2,a note\n",
+        HEADER.strip() + ",Reward (old)\na,x,a,1,2,3\n",
+    ],
+)
+def test_padding_notes_and_old_columns_change_nothing(text):
+    assert_same_mdp(load(text), load(HEADER + "a,x,a,1,2\n"))

@@ -157,3 +157,21 @@ def test_a_huge_sparse_shape_is_refused_at_once():
     empty = sparse.coo_array((10**10, 10**10))
     with pytest.raises(ValueError, match="the limit is 100,000,000"):
         fqi.MDP.from_arrays(empty, empty)
+
+
+def test_a_layout_that_contradicts_a_sparse_form_is_refused():
+    stacked = sparse.vstack([sparse.csr_array(matrix) for matrix in FOREST_P])
+    with pytest.raises(ValueError, match="not layout 'action_first'; pass a list"):
+        fqi.MDP.from_arrays(stacked, FOREST_R, layout="action_first")
+    with pytest.raises(ValueError, match="one per action, not layout 'state_first'"):
+        fqi.MDP.from_arrays([sparse.eye_array(2)] * 2, np.zeros(2), layout="state_first")
+
+
+def test_object_arrays_and_rewards_by_row():
+    boxed = np.empty(2, dtype=object)
+    boxed[:] = [sparse.csr_array(matrix) for matrix in FOREST_P]
+    by_row = sparse.csr_array(FOREST_P.transpose(1, 0, 2).reshape(6, 3))
+    flat = FOREST_R.ravel()
+    for P, R in [(boxed, FOREST_R), (by_row, flat), (by_row, np.tile(flat[:, None], 3))]:
+        v = fqi.solve(fqi.MDP.from_arrays(P, R, discount=0.9)).v
+        assert v == pytest.approx([26.244, 29.484, 33.484])

@@ -80,3 +80,16 @@ def test_several_starts_and_a_state_called_minus_one():
 def test_a_faulty_step_is_named(step, options, message):
     with pytest.raises(ValueError, match=message):
         fqi.MDP.from_step(step, **{"start": 0, "actions": ["go"]} | options)
+
+
+def test_an_error_inside_a_generator_stays_its_own():
+    def step(s, a):
+        yield 1, s, len(s), False
+
+    with pytest.raises(TypeError, match="has no len"):
+        fqi.MDP.from_step(step, start=0, actions=[0])
+
+
+def test_a_state_without_actions_is_told_of_done():
+    with pytest.raises(ValueError, match=r"state 1 has no allowed action; .*set done"):
+        fqi.MDP.from_step(lambda s, a: [] if s else (1, 0, False), start=0, actions=[0])
