@@ -13,6 +13,7 @@ from fqi.checks import COUNT
 from fqi.cli.flags import Parser
 from fqi.fitted import Settings
 from fqi.logger import Row, format_row
+from fqi.progress_bar import progress_bar
 from fqi.run_folder import DONE, read_result
 from fqi.sweep import Job, Outcome, plan_jobs, run_jobs, source_digest, usable_cores
 
@@ -85,15 +86,8 @@ def _run(jobs: Sequence[Job], *, workers: int, rerun: bool, verbose: bool) -> Co
 
     statuses: Counter[str] = Counter()
     rows_left = {job.folder: job.plan.settings.iterations for job in jobs}
-    bar = tqdm(
-        total=sum(rows_left.values()),
-        desc=f"0/{len(jobs)} runs",
-        bar_format="{desc} |{bar}| {percentage:3.0f}%, {elapsed} elapsed, {remaining} left",
-        smoothing=0,
-        mininterval=0.2 if sys.stderr.isatty() else 10,
-        dynamic_ncols=sys.stderr.isatty(),
-        disable=not jobs,
-    )
+    layout = "{desc} |{bar}| {percentage:3.0f}%, {elapsed} elapsed, {remaining} left"
+    bar = progress_bar(f"0/{len(jobs)} runs", layout, total=sum(rows_left.values()))
 
     def report(job: Job, message: Row | Outcome) -> None:
         if isinstance(message, Outcome):

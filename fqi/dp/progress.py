@@ -1,8 +1,9 @@
 """A line on standard error for solves that keep their user waiting."""
 
-import sys
 import time
 from typing import Any
+
+from fqi.progress_bar import progress_bar
 
 PATIENCE_SECONDS = 2.0
 
@@ -20,10 +21,7 @@ class Progress:
             return
         text = f"{iterations:,} iterations, {measure} {error:.1e} (tol {tol:g}), {waited:.0f} s"
         if self._line is None:
-            from tqdm import tqdm
-
-            interval = 0.2 if sys.stderr.isatty() else 10
-            self._line = tqdm(desc=text, bar_format="solving: {desc}", mininterval=interval)
+            self._line = progress_bar(text, "solving: {desc}")
         self._line.set_description_str(text, refresh=False)
         self._line.update()
 

@@ -1,4 +1,5 @@
 import json
+import os
 import shlex
 import subprocess
 import sys
@@ -171,3 +172,14 @@ def test_commands(capsys):
     assert "sweep" in out
     assert fqi.__version__ in out
     assert "did you mean 'sweep'" in err
+
+
+def test_the_bar_shows_on_a_terminal_that_reports_no_size():
+    ours, theirs = os.openpty()
+    command = [sys.executable, "-m", "fqi", "sweep", "--env", "cliffwalk", "--iterations", "1"]
+    subprocess.run(command, stdout=subprocess.DEVNULL, stderr=theirs, check=True)
+    os.write(theirs, b"end")  # so that there is something to read in any case
+    shown = os.read(ours, 2**16).decode(errors="replace")
+    for end in (ours, theirs):
+        os.close(end)
+    assert "0/3 runs" in shown

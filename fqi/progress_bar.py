@@ -1,0 +1,26 @@
+"""A tqdm bar that suits standard error, whether that is a terminal or a log file."""
+
+import os
+import sys
+from typing import Any
+
+
+def progress_bar(description: str, layout: str, total: int | None = None) -> Any:
+    """`layout` is tqdm's bar_format. With a `total` of 0, there is nothing to show."""
+    from tqdm import tqdm
+
+    try:
+        has_size = all(os.get_terminal_size(sys.stderr.fileno()))
+    except (OSError, ValueError):
+        has_size = False
+    # tqdm shows nothing on a terminal of 0 rows, which is what many containers report.
+    size = {"dynamic_ncols": True} if has_size else {"ncols": 100, "nrows": 20}
+    return tqdm(
+        desc=description,
+        bar_format=layout,
+        total=total,
+        disable=total == 0,
+        smoothing=0,
+        mininterval=0.2 if sys.stderr.isatty() else 10,
+        **size,
+    )
