@@ -59,13 +59,15 @@ def _curve_name(group: Group) -> str:
 
 
 def _draw_panel(axes: Axes, env: str, groups: Sequence[Group], keys: dict[str, Line2D]) -> None:
-    # Where the expert is no better than random, only the raw return is defined.
+    # Where the expert is no better than random, returns say nothing, but the error does.
     normalised = any(_by_seed(group, "returns_normalized").count().any() for group in groups)
     if normalised:
         for level in (0, 1):
             axes.axhline(level, color="0.8", linewidth=0.8)
+    elif any(_by_seed(group, "q_error_max").gt(0).any(axis=None) for group in groups):
+        axes.set_yscale("log")
     for group in groups:
-        values = _by_seed(group, "returns_normalized" if normalised else "returns")
+        values = _by_seed(group, "returns_normalized" if normalised else "q_error_max")
         key = keys[_curve_name(group)]
         low, high, colour = values.min(axis=1), values.max(axis=1), key.get_color()
         axes.fill_between(values.index, low, high, color=colour, alpha=0.18, linewidth=0)
@@ -79,7 +81,7 @@ def _draw_panel(axes: Axes, env: str, groups: Sequence[Group], keys: dict[str, L
     counts = {status: sum(group.count(status) for group in groups) for status in MISHAPS}
     mishaps = ", ".join(f"{count} {status}" for status, count in counts.items() if count)
     axes.set_title(f"{env}\n({mishaps})" if mishaps else env, fontsize="medium", parse_math=False)
-    axes.set(xlabel="iteration", ylabel="normalised return" if normalised else "return")
+    axes.set(xlabel="iteration", ylabel="normalised return" if normalised else "max |Q - Q*|")
     axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
     axes.spines[["top", "right"]].set_visible(False)
 

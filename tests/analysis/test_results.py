@@ -2,10 +2,12 @@ import json
 import runpy
 
 import pytest
+from matplotlib.figure import Figure
 from matplotlib.image import imread
+from matplotlib.lines import Line2D
 
 import fqi
-from fqi.analysis.figures import write_returns
+from fqi.analysis.figures import _draw_panel, write_returns
 from fqi.analysis.grouping import group_runs
 from fqi.analysis.loading import read_runs
 from fqi.analysis.summary import format_summary
@@ -30,6 +32,14 @@ def test_format_1_opens():
         ["cliffwalk", "finished", 1],
     ]
     assert list(frame.returns_optimal) == pytest.approx([10, 10])
+
+
+def test_without_a_normalised_return_the_figure_shows_the_error(tmp_path):
+    write_run(tmp_path / "a", [], seed=0)
+    (tmp_path / "a/progress.csv").write_text("returns_normalized,q_error_max\nnan,1\nnan,100\n")
+    axes = Figure().add_subplot()
+    _draw_panel(axes, "e", group_runs(read_runs(tmp_path)), {"w": Line2D([], [])})
+    assert (axes.get_yscale(), list(axes.lines[0].get_ydata())) == ("log", [1, 100])
 
 
 def test_every_run_is_counted(tmp_path):
