@@ -132,13 +132,17 @@ class Part:
         return function
 
 
+def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    """In their order. A compiled function may have no signature, and then has none."""
+    try:
+        return inspect.signature(function).parameters
+    except ValueError:
+        return {}
+
+
 def optional_parameters(function: Callable[..., Any]) -> dict[str, Any]:
     """The parameters that have a default, with it."""
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except ValueError:  # a compiled function may have no signature
-        return {}
-    return {p.name: p.default for p in parameters if p.default is not p.empty}
+    return {p.name: p.default for p in parameters_of(function).values() if p.default is not p.empty}
 
 
 @dataclass(frozen=True)

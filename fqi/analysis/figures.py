@@ -12,8 +12,8 @@ from matplotlib.ticker import MaxNLocator
 from matplotlib.typing import LineStyleType
 
 from fqi.analysis.grouping import Group
+from fqi.analysis.saving import write_figure
 from fqi.analysis.summary import MISHAPS
-from fqi.files import replacing
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -49,8 +49,7 @@ def write_returns(groups: Sequence[Group], path: Path) -> None:
     )
     for text in legend.get_texts():
         text.set_parse_math(False)
-    with replacing(path) as file:
-        figure.savefig(file, format="png", dpi=130, bbox_inches="tight")
+    write_figure(figure, path)
 
 
 def _curve_name(group: Group) -> str:

@@ -1,7 +1,5 @@
 """A grid's values as colours, and its policy as arrows."""
 
-from pathlib import Path
-
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
@@ -12,7 +10,6 @@ from numpy.typing import NDArray
 
 from fqi.dp import Solution
 from fqi.envs.rendering import WALL, find_dead_ends, find_directions, find_walls, grid_shape
-from fqi.files import replacing
 from fqi.mdp import MDP
 
 _CELL_INCHES, _SIDE_INCHES = 0.7, (4.0, 11.0)
@@ -47,12 +44,6 @@ def draw_solution(mdp: MDP, solution: Solution, title: str) -> Figure:
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     return figure
-
-
-def write_figure(figure: Figure, path: Path) -> None:
-    """Save in the format that the name ends in."""
-    with replacing(path) as file:
-        figure.savefig(file, format=path.suffix[1:].lower(), dpi=130, bbox_inches="tight")
 
 
 def _draw_policy(

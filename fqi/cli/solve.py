@@ -34,7 +34,8 @@ def main(arguments: Sequence[str]) -> int:
     if flags.out:
         tables.write_table(mdp, solution, flags.out)
     if flags.plot:
-        from fqi.analysis.grid_figure import draw_solution, write_figure
+        from fqi.analysis.grid_figure import draw_solution
+        from fqi.analysis.saving import write_figure
 
         title = f"{Path(flags.source).name}: {_settings(mdp, flags)}"
         title += "" if solution.converged else " (not converged)"

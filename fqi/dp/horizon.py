@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from fqi.checks import NON_NEGATIVE
 from fqi.dp.arguments import table_shape
+from fqi.dp.operators import soft_value
 from fqi.dp.search import OVERFLOW
 from fqi.mdp import MDP
 
@@ -39,5 +40,4 @@ def solve_horizon(mdp: MDP, ent_wt: float = 0.0) -> Schedule:
         mdp._dynamics.iterate(mdp.rewards, current, ent_wt=ent_wt, max_backups=1, stop_below=0)
     if not (np.isfinite(q) == mdp.allowed).all():
         raise ValueError(OVERFLOW)
-    # V = max Q - α log max π, by taking logs of the softmax at the best action.
-    return Schedule(q, q.max(axis=2) - ent_wt * np.log(policy.max(axis=2)), policy)
+    return Schedule(q, soft_value(q, policy, ent_wt), policy)

@@ -36,6 +36,13 @@ def soft_policy(mdp: MDP, q: ArrayLike, ent_wt: float = 0.0) -> Table:
     return policy
 
 
+def soft_value(q: Table, policy: Table, ent_wt: float) -> Table:
+    """V over the last axis, from a Q with -inf at forbidden pairs and its soft policy."""
+    # V = max Q - α log max π, by taking logs of the softmax at the best action.
+    v: Table = q.max(axis=-1) - ent_wt * np.log(policy.max(axis=-1))
+    return v
+
+
 def uniform_policy(mdp: MDP) -> Table:
     """Equal shares for each state's allowed actions."""
     return soft_policy(mdp, np.zeros(table_shape(mdp)))

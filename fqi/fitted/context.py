@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from fqi import dp
 from fqi.checks import read_only, real_array
+from fqi.dp.operators import soft_value
 from fqi.fitted.best_fit import project_q_star
 from fqi.fitted.learner import Learner
 from fqi.fitted.plan import Plan
@@ -81,9 +82,8 @@ class Context:
 
     def value(self, q: ArrayLike) -> Numbers:
         """α logsumexp(q / α) over the allowed actions, (S,); the max at α = 0."""
-        # V = max Q - α log max π, by taking logs of the softmax at the best action.
-        log_share = np.log(self.policy(q).max(axis=1))
-        return np.where(self.mdp.allowed, q, -np.inf).max(axis=1) - self.ent_wt * log_share  # type: ignore[no-any-return]
+        policy = self.policy(q)  # first, as it checks q
+        return soft_value(np.where(self.mdp.allowed, q, -np.inf), policy, self.ent_wt)
 
     def expect(self, v: ArrayLike) -> Table:
         """Σ P(s'|s,a) v(s') for an (S,) array. The episode's end counts as 0."""

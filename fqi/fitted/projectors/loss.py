@@ -1,17 +1,17 @@
 """Between a loss and the torch projector: what it is given, and what it must return."""
 
-import inspect
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from fqi.fitted.slot import Slot
+from fqi.registry import parameters_of
 
 
 def checked_loss(loss: Slot) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
     """A function of the prediction, (B,), the target, (B,), and all actions' values, (B, A)."""
-    takes_q = "q" in _parameters(getattr(loss.instance, "forward", loss.instance))[2:]
+    takes_q = "q" in list(parameters_of(getattr(loss.instance, "forward", loss.instance)))[2:]
 
     def per_sample(prediction: Tensor, target: Tensor, q: Tensor) -> Tensor:
         with loss.blamed():
@@ -30,10 +30,3 @@ def try_loss(loss: Slot) -> None:
     """Call the loss on one sample."""
     q = torch.zeros(1, 1, requires_grad=True)
     checked_loss(loss)(q[:, 0], torch.zeros(1), q)
-
-
-def _parameters(function: Callable[..., object]) -> list[str]:
-    try:
-        return list(inspect.signature(function).parameters)
-    except ValueError:  # a compiled function may have no signature
-        return []
