@@ -16,6 +16,7 @@ from fqi.fitted.plan import Cache, Plan, dataset_file, make_plan
 from fqi.fitted.settings import Settings
 from fqi.sweep.job import Job
 from fqi.sweep.naming import describe, identify_source
+from fqi.sweep.tasks import FittedTask
 
 MAX_RUNS = 100_000
 
@@ -49,7 +50,7 @@ def plan_jobs(values: Mapping[str, Sequence[Any]], out: Path) -> list[Job]:
         name, params = describe(plan, files)
         if settings.seed == grid[0].seed:
             _try_parts(plan)
-        jobs[name] = Job(plan, out / name, params)
+        jobs[name] = Job(FittedTask(plan), out / name, params)
     _warn_of_idle(sorted(always_idle))
     return list(jobs.values())
 

@@ -12,22 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from fqi import _core
-from fqi.files import replacing
-from fqi.fitted.plan import Plan
-from fqi.fitted.running import execute
-from fqi.logger import DEBUG_FILE, PROGRESS_FILE, Logger, Row
-from fqi.run_folder import (
-    ARRAYS_FILE,
-    DONE,
-    FORMAT_VERSION,
-    PARAMS_FILE,
-    RESULT_FILE,
-    read_result,
-    write_json,
-)
+from fqi.logger import DEBUG_FILE, Row
+from fqi.run_folder import DONE, FORMAT_VERSION, PARAMS_FILE, RESULT_FILE, read_result, write_json
+from fqi.sweep.tasks import Task
 
 
 @dataclass(frozen=True)
@@ -40,20 +28,20 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Job:
-    """A plan with its folder. It holds all that a worker needs, the MDP included."""
+    """A task with its folder."""
 
-    plan: Plan
+    task: Task
     folder: Path
     params: dict[str, Any]
 
     def perform(self, on_row: Callable[[Row], None], *, rerun: bool) -> Outcome:
-        """Run from scratch, unless another process is doing so or has just done it."""
+        """Run, unless another process is doing so or has just done it."""
         start = time.perf_counter()
         try:
             with self._claim() as ours:
                 if not ours or (not rerun and read_result(self.folder)["status"] in DONE):
                     return Outcome("elsewhere")
-                outcome = self._run(on_row)
+                outcome = self._run(on_row, rerun)
                 self._finish(outcome, time.perf_counter() - start)
                 return outcome
         except OSError as error:  # of the folder itself, so there is nowhere to record it
@@ -68,31 +56,26 @@ class Job:
                 self._finish(outcome, seconds=None)
         return outcome
 
-    def _run(self, on_row: Callable[[Row], None]) -> Outcome:
-        for name in (RESULT_FILE, PROGRESS_FILE, DEBUG_FILE, ARRAYS_FILE):  # the result first
-            (self.folder / name).unlink(missing_ok=True)
+    def _run(self, on_row: Callable[[Row], None], rerun: bool) -> Outcome:
+        (self.folder / RESULT_FILE).unlink(missing_ok=True)
         write_json(self.folder / PARAMS_FILE, self.params)
         try:
-            result = execute(self.plan, Logger(self.folder), on_row)
-            arrays: dict[str, Any] = result._arrays()
-            with replacing(self.folder / ARRAYS_FILE) as file:
-                np.savez(file, **arrays)
+            return Outcome(self.task.run(self.folder, on_row, rerun=rerun))
         except Exception as error:
             with (self.folder / DEBUG_FILE).open("a", encoding="utf-8") as log:
                 traceback.print_exc(file=log)
             return Outcome("failed", f"{type(error).__name__}: {error}")
-        return Outcome(result.status)
 
     def _finish(self, outcome: Outcome, seconds: float | None) -> None:
         from importlib.metadata import version
 
-        packages = ["fqi", "numpy", "scipy"] + ["torch"] * (self.plan.backend == "torch")
+        packages = ["fqi", "numpy", "scipy"] + ["torch"] * (self.task.backend == "torch")
         result = {
             "format_version": FORMAT_VERSION,
             "status": outcome.status,
             "error": outcome.error,
             "seconds": seconds,
-            "backend": self.plan.backend,
+            "backend": self.task.backend,
             "instruction_set": _core.simd.active(),
             "source_digest": source_digest(),
             "versions": {"python": platform.python_version()} | {p: version(p) for p in packages},

@@ -1,0 +1,61 @@
+"""What a job does in its folder. The job itself looks after the lock, the status and failures."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from fqi.files import replacing
+from fqi.fitted.plan import Plan
+from fqi.fitted.running import execute
+from fqi.logger import DEBUG_FILE, PROGRESS_FILE, Logger, Row
+from fqi.run_folder import ARRAYS_FILE
+
+
+class Task(Protocol):
+    """It is pickled, and holds all that a worker needs: the MDP and any plugin's code too."""
+
+    @property
+    def backend(self) -> str: ...
+
+    @property
+    def length(self) -> int:
+        """The work in a whole run, in any unit."""
+
+    def position(self, row: Row) -> int:
+        """How much of `length` is done once this row is logged."""
+
+    def run(self, folder: Path, on_row: Callable[[Row], None], *, rerun: bool) -> str:
+        """Fill the folder, and return "finished" or "diverged".
+
+        The folder may hold an earlier attempt. With `rerun`, nothing of that may be used.
+        """
+
+
+@dataclass(frozen=True)
+class FittedTask:
+    """A run of fitted Q-iteration. It always starts from scratch."""
+
+    plan: Plan
+
+    @property
+    def backend(self) -> str:
+        return self.plan.backend
+
+    @property
+    def length(self) -> int:
+        return self.plan.settings.iterations
+
+    def position(self, row: Row) -> int:
+        return int(row["step"]) + 1
+
+    def run(self, folder: Path, on_row: Callable[[Row], None], *, rerun: bool) -> str:
+        for name in (PROGRESS_FILE, DEBUG_FILE, ARRAYS_FILE):
+            (folder / name).unlink(missing_ok=True)
+        result = execute(self.plan, Logger(folder), on_row)
+        arrays: dict[str, Any] = result._arrays()
+        with replacing(folder / ARRAYS_FILE) as file:
+            np.savez(file, **arrays)
+        return result.status
