@@ -5,6 +5,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PACKAGE := PYTHONWARNINGS=ignore $(INSTALL) --no-build-isolation --editable
 KERNELS := $(wildcard fqi/_core/*.pyx fqi/_core/*.pxd fqi/_core/*.hpp)
+TEST_EXTRAS := $(addprefix .venv/extra-,checks atari cluster notebooks tensorboard)
 
 .PHONY: run build test test-slow lint bench
 
@@ -15,21 +16,21 @@ run: build
 build: .venv/built
 	@$(BIN)/python -c "import fqi" 2>/dev/null || $(PACKAGE) .
 
-test: build .venv/extra-checks
+test: build $(TEST_EXTRAS)
 	$(BIN)/python -m pytest
 
-test-slow: build .venv/extra-checks
+test-slow: build $(TEST_EXTRAS)
 	$(BIN)/python -m pytest -m slow
 
 # cython-lint looks for pycodestyle on the PATH.
-lint: build .venv/extra-checks
+lint: build $(TEST_EXTRAS)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/cython-lint fqi/_core/*.pyx fqi/_core/*.pxd
 	$(BIN)/lint-imports
 
-bench: build .venv/extra-benchmarks
+bench: build .venv/extra-atari .venv/extra-benchmarks
 	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks.solving
 

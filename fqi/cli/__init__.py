@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 import fqi
 from fqi.checks import unknown_name
-from fqi.cli import listing, solve, sweep
+from fqi.cli import listing, reproduce, solve, sweep
 
-_COMMANDS = {"sweep": sweep, "solve": solve, "list": listing}
+_COMMANDS = {"sweep": sweep, "solve": solve, "reproduce": reproduce, "list": listing}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -38,7 +38,7 @@ def _dispatch(name: str, rest: list[str]) -> int:
     if name in ("-h", "--help"):
         print("usage: fqi COMMAND [--help]\n")
         for command, module in _COMMANDS.items():
-            print(f"  {command:8}{module.__doc__}")
+            print(f"  {command:11}{module.__doc__}")
     elif name == "--version":
         print("fqi", fqi.__version__)
     elif name in _COMMANDS:

@@ -1,0 +1,25 @@
+"""Run the studies of Fu et al. (2019), and test their claims."""
+
+from collections.abc import Sequence
+
+from fqi.checks import unknown_name
+from fqi.cli.executing import add_options, execute, take_options
+from fqi.cli.flags import Parser
+from fqi.studies import PRESETS, STUDIES, plan_study
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = Parser("reproduce", __doc__)
+    parser.add_argument("study", nargs="*", help=f"{', '.join(STUDIES)} [all]")
+    parser.add_argument("--preset", default="quick", help=f"{', '.join(PRESETS)} [quick]")
+    add_options(parser, out="runs/paper")
+    values = vars(parser.parse(arguments))
+    options, names = take_options(values), values["study"] or list(STUDIES)
+    if values["preset"] not in PRESETS:
+        raise unknown_name("preset", values["preset"], PRESETS)
+    for name in set(names) - STUDIES.keys():
+        raise unknown_name("study", name, STUDIES)
+    preset = PRESETS[values["preset"]]
+    studies = {name: plan_study(name, preset, options.out) for name in names}
+    jobs = {job.folder: job for study in studies.values() for job in study}
+    return execute(list(jobs.values()), options)
