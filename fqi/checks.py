@@ -1,6 +1,7 @@
 """Checks of users' values. Each raises a ValueError that names the value and the fix."""
 
 import difflib
+import importlib.util
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -68,6 +69,20 @@ def unknown_name(kind: str, name: str, known: Iterable[str]) -> ValueError:
         return ValueError(f"unknown {kind} {name!r}; did you mean {nearest[0]!r}?")
     choices = f"choose from {', '.join(known)}" if known else "there are none"
     return ValueError(f"unknown {kind} {name!r}; {choices}")
+
+
+def check_version(stated: object, newest: int) -> None:
+    """Refuse a file of a format that is newer than this code."""
+    if (version := COUNT.integer("format_version", stated)) > newest:
+        raise ValueError(f"it has format version {version}; upgrade fqi to read it")
+
+
+def require_extra(module: str, extra: str) -> None:
+    """Say what to install, if an optional dependency is missing."""
+    if importlib.util.find_spec(module) is None:
+        raise ValueError(
+            f"{module} is not installed; in fqi's folder, run: pip install -e '.[{extra}]'"
+        )
 
 
 def real_array(

@@ -13,10 +13,11 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fqi.checks import COUNT, real_array
+from fqi.checks import COUNT, real_array, require_extra
 from fqi.files import replacing, spreadsheet_text
 
 PROGRESS_FILE, DEBUG_FILE = "progress.csv", "debug.log"
+EVENTS_FILE = "events.out.tfevents.fqi"
 
 Row = dict[str, int | float | str]
 
@@ -26,11 +27,16 @@ class Logger:
 
     With a `snapshot_dir`, each row goes to progress.csv there, and as a table to debug.log. An
     existing progress.csv is never overwritten. With `verbose`, the table is also printed.
+    With `tensorboard`, its numbers also go to an event file there.
     No file stays open, so there is nothing to close.
     """
 
     def __init__(
-        self, snapshot_dir: str | os.PathLike[str] | None = None, *, verbose: bool = False
+        self,
+        snapshot_dir: str | os.PathLike[str] | None = None,
+        *,
+        verbose: bool = False,
+        tensorboard: bool = False,
     ) -> None:
         self.snapshot_dir = None if snapshot_dir is None else Path(snapshot_dir)
         self._row: Row = {}
@@ -40,6 +46,10 @@ class Logger:
             self.snapshot_dir.mkdir(parents=True, exist_ok=True)
             self._sinks.append(_CsvSink(self.snapshot_dir / PROGRESS_FILE))
             self._sinks.append(_TableSink(self.snapshot_dir / DEBUG_FILE))
+        if tensorboard:
+            if self.snapshot_dir is None:
+                raise ValueError("tensorboard needs a folder to write to")
+            self._sinks.append(_EventSink(self.snapshot_dir / EVENTS_FILE))
         if verbose:
             self._sinks.append(_TableSink(None))
 
@@ -146,6 +156,27 @@ class _TableSink:
         else:
             with self._path.open("a", encoding="utf-8") as file:
                 print(format_row(row), file=file)
+
+
+class _EventSink:
+    """Appends TensorBoard's events, against `env_steps`, else `step`, else the row's number."""
+
+    def __init__(self, path: Path) -> None:
+        require_extra("tensorboard", "tensorboard")
+        self._path, self._rows = path.absolute(), 0
+
+    def write(self, row: Row) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        numbers = {key: x for key, x in row.items() if not isinstance(x, str) and x == x}
+        step = numbers.get("env_steps", numbers.get("step", self._rows))
+        event = Event(wall_time=time.time(), step=int(step))
+        for key, number in numbers.items():
+            event.summary.value.add(tag=key, simple_value=number)
+        with self._path.open("ab") as file:
+            RecordWriter(file).write(event.SerializeToString())
+        self._rows += 1
 
 
 def format_row(row: Row) -> str:

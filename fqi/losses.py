@@ -1,25 +1,39 @@
 """Losses in pure torch. They know no network, and return one value per sample.
 
 The caller weighs the samples and reduces. A target never carries a gradient.
+B is the number of samples, A of actions, and N of atoms or quantiles.
 """
 
+import torch
 from torch import Tensor
+from torch.nn.functional import huber_loss
 
 from fqi.checks import NON_NEGATIVE, POSITIVE
 
-__all__ = ["cql", "huber", "mse"]
+__all__ = [
+    "categorical_projection",
+    "cql",
+    "cross_entropy",
+    "entropy",
+    "huber",
+    "mse",
+    "policy_gradient",
+    "quantile_huber",
+]
 
 
 def mse(prediction: Tensor, target: Tensor) -> Tensor:
     """(prediction - target)², in the shape of its arguments."""
-    return _error(prediction, target).square()
+    _check_shape("prediction", prediction, "target", target.shape)
+    return (prediction - target.detach()).square()
 
 
 def huber(prediction: Tensor, target: Tensor, *, delta: float = 1.0) -> Tensor:
     """With e = |prediction - target|: e²/2 up to `delta`, and delta (e - delta/2) beyond."""
-    error = _error(prediction, target).abs()
-    inner = error.clamp(max=POSITIVE.number("delta", delta))
-    return inner * (error - inner / 2)
+    _check_shape("prediction", prediction, "target", target.shape)
+    return huber_loss(
+        prediction, target.detach(), reduction="none", delta=POSITIVE.number("delta", delta)
+    )
 
 
 def cql(prediction: Tensor, target: Tensor, *, q: Tensor, c: float = 0.1) -> Tensor:
@@ -32,10 +46,63 @@ def cql(prediction: Tensor, target: Tensor, *, q: Tensor, c: float = 0.1) -> Ten
     return mse(prediction, target) + NON_NEGATIVE.number("c", c) * (q.logsumexp(-1) - prediction)
 
 
-def _error(prediction: Tensor, target: Tensor) -> Tensor:
+def cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
+    """-Σ target log softmax(logits), over the last axis of both."""
+    _check_shape("logits", logits, "target", target.shape)
+    return -(target.detach() * logits.log_softmax(-1)).sum(-1)
+
+
+def categorical_projection(probabilities: Tensor, values: Tensor, *, atoms: Tensor) -> Tensor:
+    """C51's target (Bellemare et al., 2017): `probabilities` of `values`, moved onto `atoms`.
+
+    c_i = Σ_j p_j max(0, 1 - |clip(v_j) - z_i| / Δz). The atoms z are evenly spaced, (N,), and the
+    rest are (B, N). This form loses no mass where a value lies exactly on an atom.
+    """
+    _check_shape("probabilities", probabilities, "values", values.shape)
+    spacing = (atoms[-1] - atoms[0]) / (len(atoms) - 1)
+    place = (values.clamp(atoms[0], atoms[-1]) - atoms[0]) / spacing
+    index = torch.arange(len(atoms), device=atoms.device)
+    nearness = (1 - (place[..., None] - index).abs()).clamp(min=0)
+    return (probabilities[..., None, :] @ nearness)[..., 0, :]
+
+
+def quantile_huber(quantiles: Tensor, target: Tensor, *, delta: float = 1.0) -> Tensor:
+    """Σ_i mean_j |τ_i - [T_j < θ_i]| huber(θ_i, T_j), with τ_i = (i + ½) / N (Dabney et al., 2018).
+
+    `quantiles` θ and `target` T are (B, N). Neither is sorted: a quantile's place is its τ.
+    """
+    _check_shape("quantiles", quantiles, "target", target.shape)
+    count = quantiles.shape[-1]
+    tau = (torch.arange(count, device=quantiles.device)[:, None] + 0.5) / count
+    each, against = torch.broadcast_tensors(quantiles[..., :, None], target[..., None, :])  # type: ignore[no-untyped-call]
+    weight = torch.where(against < each, 1 - tau, tau)
+    return (weight * huber(each, against, delta=delta)).mean(-1).sum(-1)
+
+
+def policy_gradient(logits: Tensor, action: Tensor, advantage: Tensor) -> Tensor:
+    """-advantage log π(action), where π = softmax(logits). `logits` is (B, A), the rest (B,)."""
+    _check_shape("action", action, "the logits of one action", logits.shape[:-1])
+    _check_shape("advantage", advantage, "action", action.shape)
+    return -advantage.detach() * logits.log_softmax(-1).gather(-1, action[..., None])[..., 0]
+
+
+def entropy(logits: Tensor) -> Tensor:
+    """-Σ π log π, where π = softmax(logits)."""
+    log_policy = logits.log_softmax(-1)
+    return -(log_policy.exp() * log_policy.clamp(min=torch.finfo(logits.dtype).min)).sum(-1)
+
+
+def checked_per_sample(answer: object, prediction: Tensor) -> Tensor:
+    """What a user's loss returned, if it is what a loss must return."""
+    if not isinstance(answer, Tensor) or answer.shape != prediction.shape:
+        got = tuple(answer.shape) if isinstance(answer, Tensor) else type(answer).__name__
+        raise ValueError(f"it must return a tensor with one value per sample, not {got}")
+    if not answer.requires_grad:
+        raise ValueError("its result has no gradient; compute it in torch throughout")
+    return answer
+
+
+def _check_shape(name: str, tensor: Tensor, other: str, shape: torch.Size) -> None:
     # Broadcasting (B, 1) against (B,) would compare every sample with every other.
-    if prediction.shape != target.shape:
-        raise ValueError(
-            f"prediction has shape {tuple(prediction.shape)}, but target {tuple(target.shape)}"
-        )
-    return prediction - target.detach()
+    if tensor.shape != shape:
+        raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but {other} {tuple(shape)}")

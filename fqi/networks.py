@@ -1,11 +1,14 @@
 """Torch modules."""
 
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
+
+_FIRST_SIGMA = 0.017
 
 
 class StateLinear(nn.Linear):
@@ -16,6 +19,54 @@ class StateLinear(nn.Linear):
             return super().forward(input)
         rows = self.weight.T[input]
         return rows if self.bias is None else rows + self.bias
+
+
+class NoisyLinear(nn.Linear):
+    """W = μ + σ ε with independent Gaussian ε (Fortunato et al., 2018). In eval mode, W = μ.
+
+    An output is then Gaussian too, so it is drawn directly. That gives each sample its own W, for
+    one draw per output in place of one per weight.
+    """
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, outputs)
+        self.weight_sigma = nn.Parameter(torch.full_like(self.weight, _FIRST_SIGMA))
+        self.bias_sigma = nn.Parameter(torch.full_like(self.bias, _FIRST_SIGMA))
+
+    def forward(self, input: Tensor) -> Tensor:
+        mean = super().forward(input)
+        if not self.training:
+            return mean
+        floor = self.bias_sigma.square() + 1e-12  # the root has no gradient at 0
+        variance = nn.functional.linear(input.square(), self.weight_sigma.square(), floor)
+        return mean + variance.sqrt() * torch.randn_like(mean)
+
+
+class NatureConvolutions(nn.Module):
+    """The three convolutions of Mnih et al. (2015), from a batch of byte images to flat features.
+
+    An image is (H, W), (H, W, C), or a stack of either along its first axis.
+    """
+
+    def __init__(self, shape: Sequence[int], *, stacked: bool) -> None:
+        super().__init__()
+        self._stacked = stacked
+        height, width = shape[1:3] if stacked else shape[:2]
+        channels = math.prod(shape) // (height * width)
+        layers: list[nn.Module] = []
+        for filters, size, stride in ((32, 8, 4), (64, 4, 2), (64, 3, 1)):
+            layers += [nn.Conv2d(channels, filters, size, stride), nn.ReLU(inplace=True)]
+            channels = filters
+            height, width = ((side - size) // stride + 1 for side in (height, width))
+        self.out_features = channels * height * width
+        # Channels last is the faster layout on a CPU, and flattens without a copy.
+        self.layers = nn.Sequential(*layers).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def forward(self, images: Tensor) -> Tensor:
+        images = images.movedim(1, 3) if self._stacked else images
+        pixels = images.reshape(*images.shape[:3], -1).contiguous().permute(0, 3, 1, 2)
+        features: Tensor = self.layers(pixels / 255)
+        return features.permute(0, 2, 3, 1).flatten(1)
 
 
 class Mean(nn.Module):

@@ -9,6 +9,7 @@ import functools
 import hashlib
 import importlib
 import inspect
+import os
 import re
 import sys
 import traceback
@@ -40,6 +41,14 @@ class SourceFile:
 
     path: Path
     code: bytes
+
+    @classmethod
+    def read(cls, kind: str, name: str | os.PathLike[str]) -> "SourceFile":
+        path = Path(name).expanduser().resolve()
+        try:
+            return cls(path, path.read_bytes())
+        except OSError as error:
+            raise ValueError(f"{kind} file {name}: {error.strerror}") from None
 
     def run(self) -> ModuleType:
         """Import the file, once for each version of its content."""
@@ -184,13 +193,7 @@ class Registry:
         return {point.name: point.value for point in entry_points(group=self.group)}
 
     def _read(self, module: str) -> SourceFile | None:
-        if not module.endswith(".py"):
-            return None
-        path = Path(module).expanduser().resolve()
-        try:
-            return SourceFile(path, path.read_bytes())
-        except OSError as error:
-            raise ValueError(f"{self.kind} file {module}: {error.strerror}") from None
+        return SourceFile.read(self.kind, module) if module.endswith(".py") else None
 
     def _parse(self, text: str) -> tuple[str, dict[str, Any]]:
         match = _CALL.fullmatch(text)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from fqi.cli.flags import Parser
+from fqi.deep.catalog import AGENTS
 from fqi.envs import ENVIRONMENTS
 from fqi.envs.features import FEATURES
 from fqi.fitted.catalog import DATA, DIAGNOSTICS, LOSSES, OPERATORS, SCHEMES, STOPS
@@ -16,6 +17,7 @@ SECTIONS = {
     "Losses": LOSSES,
     "Stopping rules": STOPS,
     "More columns": DIAGNOSTICS,
+    "Deep agents": AGENTS,
 }
 _MARKS = {"oracle": "uses Q*", "model": "uses the true transition probabilities"}
 
@@ -31,7 +33,8 @@ def main(arguments: Sequence[str]) -> int:
         }
         summaries |= {name: f"installed: {at}" for name, at in registry.entry_points().items()}
         lines = [f"  {name:28} {summary}" for name, summary in summaries.items()]
-        sections.append("\n".join([f"{title} (--{registry.kind})", *lines]))
+        usage = "fqi deep AGENT" if registry is AGENTS else f"--{registry.kind}"
+        sections.append("\n".join([f"{title} ({usage})", *lines]))
     legend = "; ".join(f"[{mark}] {meaning}" for mark, meaning in _MARKS.items())
     print("\n\n".join([*sections, legend]))
     return 0

@@ -75,7 +75,7 @@ def identify_data(source: str) -> tuple[str, str, str] | None:
         with reading(file.path), file.path.open("rb") as content:
             digest = hashlib.file_digest(content, "sha256").hexdigest()
         return source, file.path.name + file.spelled_arguments, digest[:16]
-    if _gym_id(part := ENVIRONMENTS.resolve(source)) is None:
+    if gym_id(part := ENVIRONMENTS.resolve(source)) is None:
         return None
     mdp = _make(part)  # the id alone would miss an edited environment, or a randomly drawn lake
     arrays = [*mdp._transitions.listed(mdp.num_actions).values(), mdp.rewards, mdp.initial]
@@ -84,7 +84,7 @@ def identify_data(source: str) -> tuple[str, str, str] | None:
 
 
 def _make(part: Part) -> MDP:
-    if (env_id := _gym_id(part)) is not None:
+    if (env_id := gym_id(part)) is not None:
         with reading(part.name):
             return read_gym(env_id, part.arguments)
     mdp = part.call()
@@ -93,9 +93,14 @@ def _make(part: Part) -> MDP:
     return mdp
 
 
-def _gym_id(part: Part) -> str | None:
+def gym_id(part: Part) -> str | None:
+    """The ID of "gym:ID"; None for any other source."""
     is_gym = isinstance(part.source, str) and part.source.startswith(_GYM)
     return str(part.source).removeprefix(_GYM).strip() if is_gym else None
+
+
+def is_data_file(source: Source) -> bool:
+    return _data_file(source) is not None
 
 
 def _data_file(source: Source) -> _DataFile | None:

@@ -24,7 +24,7 @@ def read_gym(env_id: str, arguments: Mapping[str, Any]) -> MDP:
     `terminated` belongs to the transition, not to the state that it names: CliffWalking's goal
     has ordinary moves of its own. The time limit becomes the horizon.
     """
-    with _make(env_id, arguments) as env:
+    with make_gym(env_id, arguments) as env:
         inner, horizon = env.unwrapped, env.spec.max_episode_steps
         if not hasattr(inner, "P"):
             raise ValueError(
@@ -38,7 +38,8 @@ def read_gym(env_id: str, arguments: Mapping[str, Any]) -> MDP:
     return MDP(**listed, horizon=horizon, grid_shape=_grid_shape(inner))
 
 
-def _make(env_id: str, arguments: Mapping[str, Any]) -> Any:
+def make_gym(env_id: str, arguments: Mapping[str, Any]) -> Any:
+    """gymnasium.make, with its errors as bad input and its warnings as plain text."""
     import gymnasium
 
     if not env_id:

@@ -1,6 +1,5 @@
 """The shape of the Q-function, and the parameters that every projector starts from."""
 
-import re
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -11,12 +10,10 @@ from numpy.typing import NDArray
 from fqi.checks import unknown_name
 from fqi.mdp import MDP
 from fqi.registry import Part, Registry
+from fqi.widths import check_size, parse_widths
 
 # A torch state dict in NumPy: "0.weight" (outputs, inputs), "0.bias", "2.weight", ...
 Parameters = dict[str, NDArray[Any]]
-
-MAX_PARAMETERS = 10**8
-MAX_HIDDEN_UNITS = 10**5
 
 NETWORKS = Registry("arch", "fqi.networks", {})
 
@@ -42,10 +39,7 @@ class Architecture:
         features = self.features(mdp)
         inputs = mdp.num_states if features is None else features.shape[1]
         widths = [inputs, *self.hidden, mdp.num_actions]
-        if (count := sum(n * m for n, m in pairwise(widths))) > MAX_PARAMETERS:
-            raise ValueError(
-                f"arch {self.name!r} has {count:,} weights, and the limit is {MAX_PARAMETERS:,}"
-            )
+        check_size(self.name, widths)
         return widths
 
     def draw(self, mdp: MDP, rng: np.random.Generator) -> Parameters:
@@ -65,12 +59,7 @@ def parse_architecture(wanted: object) -> Architecture:
         name = wanted.strip()
         if name in ("tabular", "linear"):
             return Architecture(name)
-        if re.fullmatch(r"\d{1,12}(\s*[xX×]\s*\d{1,12})*", name):
-            hidden = tuple(map(int, re.findall(r"\d+", name)))
-            if min(hidden) < 1 or sum(hidden) > MAX_HIDDEN_UNITS:
-                raise ValueError(
-                    f"arch {name!r}: widths must be at least 1, and {MAX_HIDDEN_UNITS:,} in all"
-                )
+        if hidden := parse_widths(name):
             return Architecture("x".join(map(str, hidden)), hidden)
         installed = NETWORKS.entry_points()
         if ":" not in name and name.partition("(")[0].strip() not in installed:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fqi.checks import COUNT, unknown_name
+from fqi.checks import check_version, unknown_name
 from fqi.mdp.archive import Archive, open_archive
 from fqi.mdp.record import FORMAT_VERSION, MDP
 from fqi.mdp.transitions import check_size
@@ -29,9 +29,7 @@ def _read_known(archive: Archive, required: tuple[str, ...]) -> dict[str, Any]:
     known = (*required, *_OPTIONAL)
     arrays: dict[str, Any] = archive.read([name for name in archive.names if name in known])
     arrays |= {name: arrays[name].item() for name in _SCALARS if np.size(arrays.get(name, ())) == 1}
-    version = COUNT.integer("format_version", arrays.pop("format_version", FORMAT_VERSION))
-    if version > FORMAT_VERSION:
-        raise ValueError(f"it has format version {version}; upgrade fqi to read it")
+    check_version(arrays.pop("format_version", FORMAT_VERSION), FORMAT_VERSION)
     if missing := [name for name in required if name not in arrays]:
         advice = "; for matrices P and R, use fqi.MDP.from_arrays" * ("P" in archive.names)
         raise ValueError(f"it lacks the arrays {', '.join(missing)}{advice}")

@@ -22,18 +22,8 @@ MAX_RUNS = 100_000
 
 
 def plan_jobs(values: Mapping[str, Sequence[Any]], out: Path) -> list[Job]:
-    """A job for each distinct combination. Bad input raises a ValueError, and writes nothing.
-
-    Seeds vary slowest: an interrupted sweep then covers every setting, and cheap and costly runs
-    alternate, which steadies the estimate of the time left.
-    """
-    if (count := math.prod(map(len, values.values()))) > MAX_RUNS:
-        raise ValueError(f"these settings make {count:,} runs, and the limit is {MAX_RUNS:,}")
-    names = sorted(values, key=lambda name: name != "seed")
-    grid = [
-        Settings(**dict(zip(names, combination, strict=True)))
-        for combination in itertools.product(*(values[name] for name in names))
-    ]
+    """A job for each distinct combination. Bad input raises a ValueError, and writes nothing."""
+    grid = [Settings(**given) for given in combinations(values)]
     cache: Cache = {}
     identify = functools.cache(identify_source)
     jobs, always_idle = {}, set(values)
@@ -53,6 +43,19 @@ def plan_jobs(values: Mapping[str, Sequence[Any]], out: Path) -> list[Job]:
         jobs[name] = Job(FittedTask(plan), out / name, params)
     _warn_of_idle(sorted(always_idle))
     return list(jobs.values())
+
+
+def combinations(values: Mapping[str, Sequence[Any]]) -> list[dict[str, Any]]:
+    """Each way to take one value of every setting.
+
+    Seeds vary slowest: an interrupted sweep then covers every setting, and cheap and costly runs
+    alternate, which steadies the estimate of the time left.
+    """
+    if (count := math.prod(map(len, values.values()))) > MAX_RUNS:
+        raise ValueError(f"these settings make {count:,} runs, and the limit is {MAX_RUNS:,}")
+    names = sorted(values, key=lambda name: name != "seed")
+    product = itertools.product(*(values[name] for name in names))
+    return [dict(zip(names, each, strict=True)) for each in product]
 
 
 def _try_parts(plan: Plan) -> None:

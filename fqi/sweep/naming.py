@@ -16,11 +16,10 @@ from typing import Any
 from fqi.envs import ENVIRONMENTS, identify_data
 from fqi.fitted.plan import Plan
 from fqi.fitted.settings import Settings
-from fqi.registry import Part
+from fqi.registry import Part, SourceFile
 from fqi.run_folder import DIGEST_SUFFIX
 
 _DEFAULTS = {field.name: field.default for field in fields(Settings)}
-_ALWAYS_IN_SLUG = ("env", "wscheme", "arch", "seed")
 _SLUG_LENGTH = 100
 
 
@@ -36,7 +35,7 @@ class Identity:
 def identify_source(source: str) -> Identity:
     """The identity of a suite name, a data file, a Gymnasium table or a user's function."""
     data = identify_data(source)
-    return Identity(*data) if data else _identify(ENVIRONMENTS.resolve(source))
+    return Identity(*data) if data else identify(ENVIRONMENTS.resolve(source))
 
 
 def describe(plan: Plan, files: Mapping[str, Identity]) -> tuple[str, dict[str, Any]]:
@@ -45,21 +44,32 @@ def describe(plan: Plan, files: Mapping[str, Identity]) -> tuple[str, dict[str, 
     `files` identifies the env, and the data if it is a file.
     """
     named = {
-        setting: _joined([_identify(part) for part in parts])
+        setting: _joined([identify(part) for part in parts])
         for setting, parts in itertools.groupby(plan.parts, lambda part: part.kind)
     } | dict(files)
-    digests = {setting + DIGEST_SUFFIX: it.digest for setting, it in named.items() if it.digest}
     given = {name: getattr(plan.settings, name) for name in _DEFAULTS} | {"arch": plan.arch.name}
-    asked = given | {setting: it.short_name for setting, it in named.items()}
-    changed = {name: value for name, value in asked.items() if value != _DEFAULTS[name]}
+    name, params = name_run(given, _DEFAULTS, named, ("env", "wscheme", "arch"))
+    resolved = {"discount": plan.mdp.discount, "horizon": plan.mdp.horizon, "backend": plan.backend}
+    return name, params | resolved
+
+
+def name_run(
+    given: Mapping[str, Any],
+    defaults: Mapping[str, Any],
+    named: Mapping[str, Identity],
+    leading: Sequence[str],
+) -> tuple[str, dict[str, Any]]:
+    """A folder's name, which starts with the `leading` settings and the seed, and its params."""
+    digests = {setting + DIGEST_SUFFIX: it.digest for setting, it in named.items() if it.digest}
+    asked = {**given, **{setting: it.short_name for setting, it in named.items()}}
+    changed = {name: value for name, value in asked.items() if value != defaults.get(name)}
     fingerprint = hashlib.sha256(json.dumps(changed | digests, sort_keys=True).encode())
 
-    words = [asked["env"], asked["wscheme"], asked["arch"], f"seed{asked['seed']}"]
-    words += [f"{name}_{value}" for name, value in changed.items() if name not in _ALWAYS_IN_SLUG]
+    words = [*(asked[name] for name in leading), f"seed{asked['seed']}"]
+    words += [f"{name}_{x}" for name, x in changed.items() if name not in (*leading, "seed")]
     slug = "-".join(re.sub(r"[^\w.]+", "_", w.replace("*", "_star"), flags=re.ASCII) for w in words)
 
-    params = given | {setting: it.name for setting, it in named.items()} | digests
-    params |= {"discount": plan.mdp.discount, "horizon": plan.mdp.horizon, "backend": plan.backend}
+    params = {**given, **{setting: it.name for setting, it in named.items()}, **digests}
     return f"{slug.lstrip('.')[:_SLUG_LENGTH]}-{fingerprint.hexdigest()[:10]}", params
 
 
@@ -72,9 +82,12 @@ def _joined(several: Sequence[Identity]) -> Identity:
     return Identity(" ".join(names), " ".join(short_names), digests or None)
 
 
-def _identify(part: Part) -> Identity:
+def identify(part: Part | SourceFile) -> Identity:
+    """The identity of a part, or of a file of data."""
+    if isinstance(part, SourceFile):
+        return Identity(str(part.path), part.path.name, hashlib.sha256(part.code).hexdigest()[:16])
     if part.file is None:
         return Identity(part.name, part.name)
     typed_path = str(part.source).rpartition(":")[0]
     short_name = Path(typed_path).name + part.name.removeprefix(typed_path)
-    return Identity(part.name, short_name, hashlib.sha256(part.file.code).hexdigest()[:16])
+    return Identity(part.name, short_name, identify(part.file).digest)

@@ -58,7 +58,8 @@ def make_projector(
     elif plan.backend == "fused":
         yield FusedProjector(mdp, arch, rng, optimizer=settings.optimizer, lr=settings.lr)
     else:
-        from fqi.fitted.projectors.reference import TorchProjector, one_thread
+        from fqi.devices import using_threads
+        from fqi.fitted.projectors.reference import TorchProjector
 
-        with one_thread():
+        with using_threads(1):
             yield TorchProjector(mdp, arch, rng, settings, loss)

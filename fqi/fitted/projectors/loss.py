@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fqi.fitted.slot import Slot
+from fqi.losses import checked_per_sample
 from fqi.registry import parameters_of
 
 
@@ -16,12 +17,7 @@ def checked_loss(loss: Slot) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
     def per_sample(prediction: Tensor, target: Tensor, q: Tensor) -> Tensor:
         with loss.blamed():
             answer = loss.instance(prediction, target, **({"q": q} if takes_q else {}))
-            if not isinstance(answer, Tensor) or answer.shape != prediction.shape:
-                got = tuple(answer.shape) if isinstance(answer, Tensor) else type(answer).__name__
-                raise ValueError(f"it must return a tensor with one value per sample, not {got}")
-            if not answer.requires_grad:
-                raise ValueError("its result has no gradient; compute it in torch throughout")
-        return answer
+            return checked_per_sample(answer, prediction)
 
     return per_sample
 

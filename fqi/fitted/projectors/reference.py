@@ -1,8 +1,7 @@
 """The torch projector: any module on any device, and the reference for the fused one."""
 
 import copy
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fqi import losses, networks
+from fqi.devices import checked_device, seeded_torch
 from fqi.fitted.architecture import Architecture, Parameters
 from fqi.fitted.projectors.base import Batch, Monitor, feature_matrix
 from fqi.fitted.projectors.loss import checked_loss
@@ -158,41 +158,11 @@ class TorchProjector:
             )
         return q
 
-    @contextmanager
-    def _own_randomness(self) -> Iterator[None]:
-        """Seed what a user's module draws (weights, dropout) from the run, then restore torch."""
-        on_gpu = self._device.type == "cuda"
+    def _own_randomness(self) -> AbstractContextManager[None]:
+        """Seed what a user's module draws from the run."""
         if not self._arch.module:
-            yield
-            return
-        with torch.random.fork_rng([self._device] if on_gpu else []):
-            seed = int(self._rng.integers(2**63))
-            torch.default_generator.manual_seed(seed)
-            if on_gpu:
-                with torch.cuda.device(self._device):
-                    torch.cuda.manual_seed(seed)
-            yield
-
-
-@contextmanager
-def one_thread() -> Iterator[None]:
-    """Small networks gain nothing from threads, and the order of their sums would vary."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
-
-
-def checked_device(name: str) -> torch.device:
-    """The device, if this machine has it."""
-    try:
-        torch.ones(1, device=name).item()
-    except Exception as error:  # torch raises several kinds, AssertionError among them
-        reason = str(error).splitlines()[0].split(". ")[0]
-        raise ValueError(f"device {name!r} cannot be used here: {reason}") from None
-    return torch.device(name)
+            return nullcontext()
+        return seeded_torch(int(self._rng.integers(2**63)), self._device)
 
 
 def _users_module(part: Part, num_features: int, num_actions: int) -> nn.Module:

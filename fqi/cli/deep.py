@@ -1,0 +1,53 @@
+"""Train a deep agent, for every combination of the settings; or play a checkpoint."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from fqi.checks import require_extra
+from fqi.cli import play
+from fqi.cli.executing import add_options, execute, take_options
+from fqi.cli.flags import Parser
+from fqi.cli.summing import summarise
+from fqi.deep.catalog import AGENTS
+
+
+def main(arguments: Sequence[str]) -> int:
+    name, *rest = arguments or ["--help"]
+    if name in ("-h", "--help"):
+        print("usage: fqi deep AGENT [--help]\n       fqi deep play CHECKPOINT [--help]\n")
+        for agent, entry in AGENTS.builtins.items():
+            print(f"  {agent:12}{entry.summary}")
+        print(f"  {'my.py:Agent':12}your own")
+        return 0
+    if name.startswith("-"):
+        raise ValueError(f"name the agent first, as in: fqi deep dqn {name} ...")
+    return play.main(rest) if name == "play" else _train(name, rest)
+
+
+def _train(agent: str, arguments: Sequence[str]) -> int:
+    parser = _parser(agent)
+    from fqi.sweep.deep import plan_deep_jobs
+
+    values = vars(parser.parse(arguments))
+    options, tensorboard = take_options(values), values.pop("tensorboard")
+    if tensorboard:
+        require_extra("tensorboard", "tensorboard")
+    cores = options.workers
+    jobs = plan_deep_jobs(agent, values, options.out, local_cores=cores, tensorboard=tensorboard)
+    code = execute(jobs, options)
+    summarise(options.out)
+    return code
+
+
+def _parser(name: str) -> Parser:
+    agent = AGENTS.resolve(name)
+    from fqi.deep.plan import default_values, settings_class
+
+    about = "Where two defaults stand, the first is for images, and the second for anything else."
+    parser = Parser(f"deep {name}".replace("%", "%%"), about)
+    add_options(parser)
+    parser.add_argument("--tensorboard", action="store_true", help="also log for TensorBoard")
+    images, small = (default_values(agent, small=each) for each in (False, True))
+    shown = {key: [x] if x == small[key] else [x, "or", small[key]] for key, x in images.items()}
+    parser.add_settings(dataclasses.fields(settings_class(agent)), shown)
+    return parser

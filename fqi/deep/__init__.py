@@ -1,0 +1,32 @@
+"""Deep RL: agents as plugins on one runner, scored against Q* wherever the MDP is known."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fqi.deep.agent import Context
+    from fqi.deep.replay import Replay
+    from fqi.deep.restoring import load
+    from fqi.deep.running import run
+    from fqi.deep.settings import Settings
+    from fqi.deep.step import Step
+    from fqi.fields import setting
+
+__all__ = ["Context", "Replay", "Settings", "Step", "load", "run", "setting"]
+
+_HOMES = {
+    "Context": "fqi.deep.agent",
+    "Replay": "fqi.deep.replay",
+    "Settings": "fqi.deep.settings",
+    "Step": "fqi.deep.step",
+    "load": "fqi.deep.restoring",
+    "run": "fqi.deep.running",
+    "setting": "fqi.fields",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Load on first use, so that listing the agents does not import torch."""
+    if name not in _HOMES:
+        raise AttributeError(f"module 'fqi.deep' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)

@@ -1,0 +1,73 @@
+"""What an agent must do, and what it is given."""
+
+from collections import deque
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from fqi.checks import COUNT
+from fqi.deep.bodies import Linear, as_tensor, make_body
+from fqi.deep.step import Array, Step
+
+if TYPE_CHECKING:
+    from fqi.deep.plan import Plan
+
+METHODS = ("act", "learn", "get_state", "set_state")
+
+
+class Agent(Protocol):
+    """A class that is built as Agent(ctx). docs/agents.md lists what else it may have."""
+
+    def act(self, observations: Array, *, greedy: bool = False) -> Array:
+        """An action for each row. A greedy call takes any number of rows, and changes nothing."""
+
+    def learn(self, step: Step) -> None:
+        """Take in what the last actions led to."""
+
+    def get_state(self) -> dict[str, Any]:
+        """Tensors, arrays, numbers and text, in dicts, lists and tuples."""
+
+    def set_state(self, state: Mapping[str, Any]) -> None: ...
+
+
+class Context:
+    """An agent's view of its run. `env_steps` includes the step that `learn` is given."""
+
+    def __init__(self, plan: "Plan", device: torch.device, rng: np.random.Generator) -> None:
+        self.settings: Any = plan.settings
+        self.observation_space = plan.problem.observation_space
+        self.action_space = plan.problem.action_space
+        self.discount = plan.problem.discount
+        self.mdp = plan.problem.mdp
+        self.device, self.rng = device, rng
+        self.env_steps = 0
+        self._problem, self._arch, self._inputs = plan.problem, plan.arch, plan.inputs
+        self._recorded: dict[str, deque[Any]] = {}
+
+    @property
+    def num_actions(self) -> int:
+        """Asking for it refuses an environment whose actions are not discrete."""
+        if not isinstance(self.action_space, spaces.Discrete):
+            raise ValueError(
+                f"it needs discrete actions, but those of {self.settings.env} are a "
+                f"{type(self.action_space).__name__} of shape {self.action_space.shape}"
+            )
+        return int(self.action_space.n)
+
+    def body(self, linear: Linear = nn.Linear) -> tuple[nn.Module, int]:
+        """A new module of the run's `arch`, on the CPU, and how many features it puts out."""
+        return make_body(self._arch, self._problem, linear)
+
+    def tensor(self, values: Any) -> Tensor:
+        """An array on the run's device. Floats become float32."""
+        return as_tensor(values, self.device)
+
+    def record(self, name: str, value: Any, *, window: int = 100) -> None:
+        """Log a column as the mean of its last `window` values. A tensor is read only then."""
+        if name not in self._recorded:
+            self._recorded[name] = deque(maxlen=COUNT.integer("window", window))
+        self._recorded[name].append(value.detach() if isinstance(value, Tensor) else value)

@@ -1,0 +1,1 @@
+"""The built-in agents. They go through the same door as a plugin."""

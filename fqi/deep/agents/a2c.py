@@ -1,0 +1,161 @@
+"""Synchronous advantage actor-critic (Mnih et al., 2016), on T steps of P environments.
+
+    loss = -mean((G - V) log π(a)) + value_wt mean((V - G)²) - ent_wt mean(H(π))
+
+G is the λ-return. The weights do not change during a rollout, so the forward passes that chose its
+actions also serve the update.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fqi import losses
+from fqi.deep.agent import Context
+from fqi.deep.agents.a2c_settings import A2CSettings
+from fqi.deep.returns import lambda_returns
+from fqi.deep.step import Array, Step
+from fqi.deep.trajectories import read_trajectories, trajectories_file
+
+
+class ActorCritic(nn.Module):
+    """From observations to logits, (B, A), and values, (B,).
+
+    On images the two share a body. In a small one, the critic's gradient would drown the actor's.
+    """
+
+    def __init__(self, ctx: Context) -> None:
+        super().__init__()
+        self.body, width = ctx.body()
+        self.critic_body = None if ctx._problem.has_images else ctx.body()[0]
+        self.actor, self.critic = nn.Linear(width, ctx.num_actions), nn.Linear(width, 1)
+        built_in = self.modules() if isinstance(ctx._arch, str) else (self.actor, self.critic)
+        gains: dict[nn.Module, float] = {self.actor: 0.01, self.critic: 1}
+        for layer in built_in:
+            if isinstance(layer, nn.Linear | nn.Conv2d):
+                _make_orthogonal(layer, gains.get(layer, math.sqrt(2)))
+
+    def forward(self, observations: Tensor) -> tuple[Tensor, Tensor]:
+        features = self.body(observations)
+        for_critic = features if self.critic_body is None else self.critic_body(observations)
+        return self.actor(features), self.critic(for_critic)[:, 0]
+
+
+class A2C:
+    Settings = A2CSettings
+    defaults: ClassVar[dict[str, Any]] = {"num_envs": 16}
+    small_defaults: ClassVar[dict[str, Any]] = {"steps": 300_000}
+    _inputs: ClassVar[dict[str, Any]] = {"demonstrations": trajectories_file}
+
+    def __init__(self, ctx: Context) -> None:
+        self._ctx = ctx
+        self._settings: A2CSettings = ctx.settings
+        self.network = ActorCritic(ctx).to(ctx.device)
+        self._optimizer = _optimizer(self.network, ctx.settings)
+        file = ctx._inputs.get("demonstrations")
+        self._demonstrations = read_trajectories(file, ctx._problem) if file else None
+        self._outputs: list[tuple[Tensor, Tensor]] = []
+        self._steps: list[Step] = []
+
+    def act(self, observations: Array, *, greedy: bool = False) -> Array:
+        if greedy:
+            return self._evaluate(observations)[0].argmax(axis=1)  # type: ignore[no-any-return]
+        self._outputs.append(self.network(self._ctx.tensor(observations)))
+        logits = self._outputs[-1][0].numpy(force=True)
+        # The largest of the logits plus Gumbel noise is a draw from their softmax.
+        return (logits + self._ctx.rng.gumbel(size=logits.shape)).argmax(axis=1)  # type: ignore[no-any-return]
+
+    def learn(self, step: Step) -> None:
+        self._steps.append(step)
+        if len(self._steps) == self._settings.n_steps:
+            self._descend(self._loss())
+            self._outputs, self._steps = [], []
+            self._imitate()
+
+    def get_state(self) -> dict[str, Any]:
+        return {"network": self.network.state_dict(), "optimizer": self._optimizer.state_dict()}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        self.network.load_state_dict(state["network"])
+        self._optimizer.load_state_dict(state["optimizer"])
+
+    def _loss(self) -> Tensor:
+        ctx, settings = self._ctx, self._settings
+        logits, values = (torch.stack(each) for each in zip(*self._outputs, strict=True))
+        returns = ctx.tensor(self._returns(values.numpy(force=True)))
+        action, advantage = ctx.tensor([step.action for step in self._steps]), returns - values
+        parts = {
+            "loss_policy": losses.policy_gradient(logits, action, advantage).mean(),
+            "loss_value": settings.value_wt * losses.mse(values, returns).mean(),
+            "loss_entropy": -settings.ent_wt * (entropy := losses.entropy(logits).mean()),
+        }
+        total = torch.stack(list(parts.values())).sum()
+        more = {"entropy": entropy, "advantage": advantage.mean(), "values": values.mean()}
+        for name, value in {**parts, "loss_total": total, **more}.items():
+            ctx.record(name, value)
+        ctx.record("batch_rewards", returns.mean())
+        return total
+
+    def _returns(self, values: Array) -> Array:
+        """The next state's value is the next step's, except where an episode was cut off."""
+        steps = self._steps
+        next_value = np.concatenate([values[1:], [self._evaluate(steps[-1].next_observation)[1]]])
+        for t, step in enumerate(steps[:-1]):
+            if (cut := step.truncated).any():
+                next_value[t, cut] = self._evaluate(step.next_observation[cut])[1]
+        return lambda_returns(
+            np.array([step.reward for step in steps]),
+            np.array([self._ctx.discount * ~step.terminated for step in steps]),
+            next_value,
+            ended=np.array([step.terminated | step.truncated for step in steps]),
+            gae_lambda=self._settings.gae_lambda,
+        )
+
+    def _imitate(self) -> None:
+        """Now and then, a separate step on -log π(a) of demonstrated actions."""
+        ctx, settings = self._ctx, self._settings
+        early = ctx.env_steps <= settings.demo_steps
+        chance = settings.demo_prob if early else settings.demo_late_prob
+        if self._demonstrations and ctx.rng.random() < chance:
+            batch = self._demonstrations.sample(settings.demo_batch_size, ctx.rng)
+            logits, action = (
+                self.network(ctx.tensor(batch.observation))[0],
+                ctx.tensor(batch.action),
+            )
+            loss = losses.policy_gradient(logits, action, torch.ones_like(action)).mean()
+            ctx.record("demo_loss", loss)
+            self._descend(loss)
+
+    def _descend(self, loss: Tensor) -> None:
+        self._optimizer.zero_grad()
+        loss.backward()  # type: ignore[no-untyped-call]
+        if limit := self._settings.max_grad_norm:
+            nn.utils.clip_grad_norm_(self.network.parameters(), limit)
+        self._optimizer.step()
+
+    @torch.no_grad()
+    def _evaluate(self, observations: Array) -> tuple[Array, Array]:
+        logits, values = self.network.eval()(self._ctx.tensor(observations))
+        self.network.train()
+        return logits.numpy(force=True), values.numpy(force=True)
+
+
+def _optimizer(network: nn.Module, settings: A2CSettings) -> torch.optim.Optimizer:
+    parameters, lr, eps = network.parameters(), settings.lr, settings.optimizer_eps
+    if settings.optimizer == "rmsprop":
+        return torch.optim.RMSprop(parameters, lr, settings.rmsprop_alpha, eps)
+    if settings.optimizer == "adam":
+        return torch.optim.Adam(parameters, lr, eps=eps, fused=True)
+    return torch.optim.SGD(parameters, lr, settings.momentum)
+
+
+@torch.no_grad()
+def _make_orthogonal(layer: nn.Linear | nn.Conv2d, gain: float) -> None:
+    """Drawn in a plain tensor, as torch cannot draw it into one with channels last."""
+    layer.weight.copy_(nn.init.orthogonal_(torch.empty(layer.weight.shape), gain))
+    if layer.bias is not None:
+        layer.bias.zero_()

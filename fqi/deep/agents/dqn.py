@@ -1,0 +1,201 @@
+"""Deep Q-learning (Mnih et al., 2015), with the parts of Rainbow (Hessel et al., 2018).
+
+    y = Σ_{i<k} γ^i r_i + γ^k Q_target(s', a*),   a* = argmax_a Q_target(s', a), or of Q if double
+    loss = mean(w head.loss(Q(s, a), y))
+
+Unlike in the papers, the two dueling streams share the last hidden layer, and the target network
+has no noise.
+"""
+
+import copy
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fqi.deep.agent import Context
+from fqi.deep.agents.dqn_settings import DQNSettings
+from fqi.deep.agents.heads import Categorical, Head, Quantiles, Scalar
+from fqi.deep.replay import Batch, Replay
+from fqi.deep.step import Array, Step
+from fqi.networks import NoisyLinear
+from fqi.registry import Entry, Registry
+
+_LOSSES = Registry(
+    "loss", "fqi.losses", {name: Entry(f"fqi.losses:{name}", name) for name in ("mse", "huber")}
+)
+_LEAST_PRIORITY = 1e-5
+
+
+class QNetwork(nn.Module):
+    """From observations to (B, A, N) outputs."""
+
+    def __init__(self, ctx: Context, outputs: int) -> None:
+        super().__init__()
+        linear = NoisyLinear if ctx.settings.noisy else nn.Linear
+        self._dueling, self._outputs = ctx.settings.dueling, outputs
+        self.body, width = ctx.body(linear)
+        self.last = linear(width, (ctx.num_actions + self._dueling) * outputs)
+
+    def forward(self, observations: Tensor) -> Tensor:
+        outputs: Tensor = self.last(self.body(observations)).unflatten(1, (-1, self._outputs))
+        if not self._dueling:
+            return outputs
+        value, advantage = outputs[:, :1], outputs[:, 1:]
+        return value + advantage - advantage.mean(1, keepdim=True)
+
+
+class DQN:
+    Settings = DQNSettings
+    defaults: ClassVar[dict[str, Any]] = {"num_envs": 4}
+    small_defaults: ClassVar[dict[str, Any]] = {
+        "arch": "128x128",
+        "lr": 1e-3,
+        "batch_size": 64,
+        "warmup_steps": 1000,
+        "target_period_updates": 100,
+        "epsilon_start": 1.0,  # also for Rainbow
+        "epsilon_end": 0.05,
+        "epsilon_steps": 20_000,
+    }
+    # The settings that name code or a file. These are sent to the workers, and count in the hash.
+    _inputs: ClassVar[dict[str, Any]] = {"loss": _LOSSES.resolve}
+
+    def __init__(self, ctx: Context) -> None:
+        self._ctx, settings = ctx, ctx.settings
+        self._settings: DQNSettings = settings
+        self.head = _head(ctx)
+        self.network = QNetwork(ctx, self.head.size).to(ctx.device)
+        self._target = copy.deepcopy(self.network).eval().requires_grad_(False)
+        self._optimizer = torch.optim.Adam(self.network.parameters(), settings.lr, fused=True)
+        alpha = settings.priority_alpha if settings.prioritized else None
+        self.replay = Replay(ctx, settings.buffer_size, n_steps=settings.n_steps, alpha=alpha)
+        self._updates = 0
+
+    def act(self, observations: Array, *, greedy: bool = False) -> Array:
+        if greedy:
+            return self.q_values(observations).argmax(axis=1)  # type: ignore[no-any-return]
+        ctx, settings, count = self._ctx, self._settings, len(observations)
+        epsilon = self._ramp(settings.epsilon_start, settings.epsilon_end, settings.epsilon_steps)
+        ctx.record("epsilon", epsilon, window=1)
+        actions = ctx.rng.integers(ctx.num_actions, size=count)
+        if (exploit := ctx.rng.random(count) >= epsilon).any():
+            actions[exploit] = self._q(observations[exploit]).argmax(axis=1)
+        return actions
+
+    def q_values(self, observations: Array) -> Array:
+        """Without noise, (B, A)."""
+        self.network.eval()
+        q = self._q(observations)
+        self.network.train()
+        return q
+
+    def learn(self, step: Step) -> None:
+        self.replay.add(step)
+        if self.replay.steps < self._settings.warmup_steps or not len(self.replay):
+            return
+        now, period = self._ctx.env_steps, self._settings.update_period_steps
+        for _ in range((now - len(step.action)) // period, now // period):
+            self._update()
+
+    def get_state(self) -> dict[str, Any]:
+        return {
+            "network": self.network.state_dict(),
+            "target": self._target.state_dict(),
+            "optimizer": self._optimizer.state_dict(),
+            "updates": self._updates,
+        }
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        self.network.load_state_dict(state["network"])
+        self._target.load_state_dict(state["target"])
+        self._optimizer.load_state_dict(state["optimizer"])
+        self._updates = state["updates"]
+
+    def compare(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+        """The outputs at (s, a), their target, and the target network's at (s', a*): all (B, N)."""
+        observation, action, reward, discount, next_observation = map(self._ctx.tensor, batch[:5])
+        rows = torch.arange(len(action), device=action.device)
+        with torch.no_grad():
+            following = self._target(next_observation)
+            chooser = self.network(next_observation) if self._settings.double else following
+            following = following[rows, self.head.q(chooser).argmax(1)]
+            target = self.head.target(following, reward[:, None], discount[:, None])
+        return self.network(observation)[rows, action], target, following
+
+    def _update(self) -> None:
+        ctx, settings = self._ctx, self._settings
+        beta = self._ramp(settings.priority_beta, 1, settings.priority_beta_steps)
+        batch = self.replay.sample(settings.batch_size, beta=beta)
+        outputs, target, following = self.compare(batch)
+        per_sample = self.head.loss(outputs, target)
+        loss = (ctx.tensor(batch.weight) * per_sample).mean()
+        self._optimizer.zero_grad()
+        loss.backward()  # type: ignore[no-untyped-call]
+        self._optimizer.step()
+
+        q = self.head.q(outputs.detach())
+        if settings.prioritized:
+            priority = per_sample.detach()
+            if settings.priority == "error":
+                reward, discount = ctx.tensor(batch.reward), ctx.tensor(batch.discount)
+                priority = q - reward - discount * self.head.q(following)
+            self.replay.prioritize(batch.slot, np.abs(priority.numpy(force=True)) + _LEAST_PRIORITY)
+        self._updates += 1
+        if self._updates % settings.target_period_updates == 0:
+            self._target.load_state_dict(self.network.state_dict())
+        ctx.record("loss_total", loss)
+        ctx.record("values", q.mean())
+        ctx.record("updates", self._updates, window=1)
+
+    @torch.no_grad()
+    def _q(self, observations: Array) -> Array:
+        return self.head.q(self.network(self._ctx.tensor(observations))).numpy(force=True)
+
+    def _ramp(self, start: float, end: float, steps: int) -> float:
+        return start + (end - start) * min(1, self._ctx.env_steps / steps)
+
+
+class C51(DQN):
+    defaults: ClassVar[dict[str, Any]] = DQN.defaults | {"head": "c51"}
+
+
+class QRDQN(DQN):
+    defaults: ClassVar[dict[str, Any]] = DQN.defaults | {"head": "quantile", "lr": 5e-5}
+
+
+class Rainbow(DQN):
+    """On images the noise alone explores. A small network's is too weak, so there ε stays."""
+
+    defaults: ClassVar[dict[str, Any]] = C51.defaults | {
+        **dict.fromkeys(("double", "dueling", "noisy", "prioritized"), True),
+        "n_steps": 3,
+        "epsilon_start": 0.0,
+        "epsilon_end": 0.0,
+    }
+
+
+def _head(ctx: Context) -> Head:
+    settings = ctx.settings
+    if settings.head == "scalar":
+        return Scalar(ctx._inputs["loss"])
+    if settings.head == "quantile":
+        return Quantiles(settings.atoms)
+    low, high = _range_of_returns(ctx)
+    low = low if settings.v_min is None else settings.v_min
+    high = high if settings.v_max is None else settings.v_max
+    if low >= high:
+        raise ValueError(f"v_min ({low:g}) must be below v_max ({high:g})")
+    return Categorical(low, high, settings.atoms, ctx.device)
+
+
+def _range_of_returns(ctx: Context) -> tuple[float, float]:
+    """On an MDP, what its extreme rewards would add up to. Elsewhere, a custom that often fits."""
+    if ctx.mdp is None:
+        return (-10, 10) if ctx._problem.stack else (-100, 100)
+    rewards = ctx.mdp.rewards[ctx.mdp.allowed]
+    steps = 1 / (1 - ctx.discount) if ctx.discount < 1 else ctx.mdp.horizon
+    low, high = rewards.min(initial=0) * steps, rewards.max(initial=0) * steps
+    return (low, high) if low < high else (-1, 1)

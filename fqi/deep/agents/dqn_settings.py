@@ -1,0 +1,55 @@
+"""DQN's settings. The defaults are those for images."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from fqi.checks import COUNT, FRACTION, POSITIVE, Interval, switch
+from fqi.deep.replay import N_STEPS
+from fqi.deep.settings import NUMBER, Settings
+from fqi.fields import BATCH_SIZES, STEPS, one_of, setting
+
+_SCALAR = "--head scalar", lambda settings: settings.head == "scalar"
+_DISTRIBUTION = "--head c51 or quantile", lambda settings: settings.head != "scalar"
+_C51 = "--head c51", lambda settings: settings.head == "c51"
+_PRIORITIZED = "--prioritized", lambda settings: settings.prioritized
+
+
+@dataclass(frozen=True, kw_only=True)
+class DQNSettings(Settings):
+    double: bool = setting(False, "the online network picks the next action", switch)
+    dueling: bool = setting(False, "Q = V + A - mean A", switch)
+    noisy: bool = setting(False, "dense layers with learned noise", switch)
+    n_steps: int = setting(1, "rewards before the bootstrap", N_STEPS.integer)
+    head: str = setting("scalar", "scalar, c51 or quantile", one_of("scalar", "c51", "quantile"))
+    loss: Any = setting("mse", "mse, huber or my.py:f", only_with=_SCALAR)
+    atoms: int = setting(
+        51, "atoms or quantiles", Interval(2, 1000).integer, only_with=_DISTRIBUTION
+    )
+    v_min: float | None = setting(
+        None, "the lowest atom; by default it suits the env", NUMBER.number, only_with=_C51
+    )
+    v_max: float | None = setting(None, "the highest atom", NUMBER.number, only_with=_C51)
+
+    prioritized: bool = setting(False, "replay by priority", switch)
+    priority: str = setting(
+        "loss", "loss, or error for |Q - y|", one_of("loss", "error"), only_with=_PRIORITIZED
+    )
+    priority_alpha: float = setting(
+        0.6, "the exponent of priorities", FRACTION.number, only_with=_PRIORITIZED
+    )
+    priority_beta: float = setting(
+        0.4, "the first exponent of the weights", FRACTION.number, only_with=_PRIORITIZED
+    )
+    priority_beta_steps: int = setting(
+        100_000, "steps in which that rises to 1", COUNT.integer, only_with=_PRIORITIZED
+    )
+
+    lr: float = setting(1e-4, "Adam's learning rate", POSITIVE.number)
+    batch_size: int = setting(32, "transitions in an update", BATCH_SIZES.integer)
+    buffer_size: int = setting(100_000, "the newest steps to keep", COUNT.integer)
+    warmup_steps: int = setting(10_000, "steps before the first update", STEPS.integer)
+    update_period_steps: int = setting(4, "steps per update", COUNT.integer)
+    target_period_updates: int = setting(1000, "updates per copy to the target", COUNT.integer)
+    epsilon_start: float = setting(1.0, "the first share of random actions", FRACTION.number)
+    epsilon_end: float = setting(0.02, "the last such share", FRACTION.number)
+    epsilon_steps: int = setting(100_000, "steps from the one to the other", COUNT.integer)

@@ -1,0 +1,20 @@
+"""The built-in agents by name, as plain data."""
+
+from fqi.registry import Entry, Registry
+
+
+def _entry(location: str, summary: str) -> Entry:
+    return Entry(f"fqi.deep.agents.{location}", summary)
+
+
+AGENTS = Registry(
+    "agent",
+    "fqi.agents",
+    {
+        "dqn": _entry("dqn:DQN", "deep Q-learning, with parts that combine freely"),
+        "c51": _entry("dqn:C51", "dqn with a categorical distribution of returns"),
+        "qrdqn": _entry("dqn:QRDQN", "dqn with quantiles of the return"),
+        "rainbow": _entry("dqn:Rainbow", "c51, double, dueling, noisy, 3-step and prioritized"),
+        "a2c": _entry("a2c:A2C", "synchronous advantage actor-critic"),
+    },
+)

@@ -1,0 +1,73 @@
+"""The checkpoints in a run's folder: periodic ones, the best one, and the one to resume from."""
+
+import math
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from fqi.deep.agent import Agent
+from fqi.deep.checkpoints import read_checkpoint, write_checkpoint
+from fqi.deep.plan import Plan
+from fqi.deep.replay import Replay
+
+CHECKPOINTS, RESUME_FILE = "checkpoints", "resume.pt"
+BEST, PERIODIC = "best-*.pt", "step-*.pt"
+
+_LARGEST_SAVED_REPLAY = 10**9
+
+
+class Keeper:
+    """`saved` is what an earlier attempt left to resume from, if it left anything."""
+
+    def __init__(self, folder: Path, plan: Plan) -> None:
+        self._folder, self._resume_file = folder / CHECKPOINTS, folder / RESUME_FILE
+        plain = (type(None), bool, int, float, str)
+        self._header = {
+            "agent": plan.agent.name,
+            "settings": {
+                name: x if isinstance(x, plain) else str(x) if isinstance(x, Path) else ["object"]
+                for name, x in plan.values.items()
+            },
+        }
+        self.saved = self._read_saved()
+        if self.saved is None and self._folder.exists():
+            shutil.rmtree(self._folder)
+        self._folder.mkdir(exist_ok=True)
+        for partial in [*folder.glob(".*.partial"), *self._folder.glob(".*.partial")]:
+            partial.unlink()  # what a kill left half written
+        best = [read_checkpoint(path)["returns"] for path in self._folder.glob(BEST)]
+        self._best = max(best, default=-math.inf)
+
+    def keep(self, agent: Agent, env_steps: int) -> None:
+        self._write(self._folder / f"step-{env_steps:010}.pt", agent, env_steps)
+
+    def keep_if_best(self, agent: Agent, env_steps: int, returns: float) -> None:
+        """The new best is whole before the old one goes."""
+        if returns > self._best:
+            path = self._folder / f"best-{returns:+.3f}-step-{env_steps}.pt"
+            self._write(path, agent, env_steps, returns=returns)
+            self._best = returns
+            for older in set(self._folder.glob(BEST)) - {path}:
+                older.unlink()
+
+    def keep_for_resuming(self, agent: Agent, env_steps: int, runner: Mapping[str, Any]) -> None:
+        replay = replay_of(agent)
+        fits = replay is not None and replay.nbytes <= _LARGEST_SAVED_REPLAY
+        state = replay._get_state() if replay is not None and fits else None
+        self._write(self._resume_file, agent, env_steps, runner=runner, replay=state)
+
+    def _write(self, path: Path, agent: Agent, env_steps: int, **more: Any) -> None:
+        content = {**self._header, "env_steps": env_steps, "state": agent.get_state()}
+        write_checkpoint(path, content | more)
+
+    def _read_saved(self) -> dict[str, Any] | None:
+        try:
+            return read_checkpoint(self._resume_file) if self._resume_file.exists() else None
+        except ValueError as error:
+            raise ValueError(f"{error}; delete it to start this run again") from None
+
+
+def replay_of(agent: Agent) -> Replay | None:
+    replay = getattr(agent, "replay", None)
+    return replay if isinstance(replay, Replay) else None

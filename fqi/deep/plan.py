@@ -1,0 +1,151 @@
+"""An agent and its settings, resolved and checked: all that can be wrong before a run starts."""
+
+import dataclasses
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from fqi.checks import unknown_name
+from fqi.deep.agent import METHODS, Agent, Context
+from fqi.deep.atari import atari_settings
+from fqi.deep.bodies import Arch, resolve_arch
+from fqi.deep.catalog import AGENTS
+from fqi.deep.problems import PROBLEM_SETTINGS, Problem, load_problem
+from fqi.deep.settings import SMALL_DEFAULTS, Settings
+from fqi.devices import seeded_torch
+from fqi.registry import Part
+
+Cache = dict[tuple[Any, ...], Any]
+
+# A stream's place here seeds it, so new ones go at the end.
+_STREAMS = ("agent", "torch", "envs", "evaluation")
+_SHARED = [field.name for field in dataclasses.fields(Settings)]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a run needs. It keeps plain `values`, as a plugin's class of settings would not pickle.
+
+    `inputs` has what the agent's settings name: see `_inputs` in agents/dqn.py.
+    """
+
+    agent: Part
+    values: dict[str, Any]
+    defaults: dict[str, Any]  # for this agent and this kind of environment
+    problem: Problem
+    arch: Arch
+    inputs: dict[str, Any]  # each a Part or a SourceFile
+
+    @property
+    def settings(self) -> Settings:
+        return settings_class(self.agent)(**self.values)
+
+    @property
+    def idle(self) -> dict[str, str]:
+        """The settings that this run does not read, each with what it is for."""
+        return _idle(self.settings)
+
+    def seed(self, purpose: str, at_step: int = 0) -> int:
+        """A seed below 2^30, so that ale-py can add to it. Neighbouring runs share none."""
+        key = _STREAMS.index(purpose), at_step
+        sequence = np.random.SeedSequence(self.values["seed"], spawn_key=key)
+        return int(sequence.generate_state(1)[0] >> 2)
+
+    @contextmanager
+    def built(self, device: torch.device, at_step: int = 0) -> Iterator[tuple[Agent, Context]]:
+        """A new agent. Within the block, torch's random numbers follow from the run's seed."""
+        ctx = Context(self, device, np.random.default_rng(self.seed("agent", at_step)))
+        ctx.env_steps = at_step
+        with seeded_torch(self.seed("torch", at_step), device):
+            agent = self.agent.call(ctx)
+            if missing := [name for name in METHODS if not callable(getattr(agent, name, None))]:
+                raise self.agent.failure(ValueError(f"it has no method {', '.join(missing)}"))
+            yield agent, ctx
+
+
+def settings_class(agent: Part) -> type[Settings]:
+    found = getattr(agent.load(), "Settings", Settings)
+    if not (isinstance(found, type) and issubclass(found, Settings)):
+        raise agent.failure(ValueError("its Settings must be a subclass of fqi.deep.Settings"))
+    if undeclared := vars(found).get("__annotations__", {}).keys() - found.__dataclass_fields__:
+        problem = f"its Settings need @dataclass(frozen=True, kw_only=True) for {min(undeclared)}"
+        raise agent.failure(ValueError(problem))
+    return found
+
+
+def default_values(agent: Part, *, small: bool) -> dict[str, Any]:
+    """Each setting's default for images, or for anything else."""
+    maker, fields = agent.load(), dataclasses.fields(settings_class(agent))
+    values = {field.name: field.default for field in fields}
+    changes = dict(getattr(maker, "defaults", {}))
+    if small:
+        changes |= SMALL_DEFAULTS | getattr(maker, "small_defaults", {})
+    for name in changes.keys() - values.keys():
+        raise agent.failure(unknown_name("default", name, values))
+    for name in {name for name, x in (values | changes).items() if x is dataclasses.MISSING}:
+        raise agent.failure(ValueError(f"its setting {name} needs a default"))
+    return values | changes
+
+
+def make_plan(wanted: object, given: Mapping[str, Any], cache: Cache | None = None) -> Plan:
+    """Resolve an agent's name and settings. Plans that share a `cache` load each thing once."""
+    cache = {} if cache is None else cache
+    agent, given = _take_settings(AGENTS.resolve(wanted), given)
+    defaults = default_values(agent, small=False)
+    for name in given.keys() - defaults.keys():
+        raise unknown_name("setting", name, defaults)
+    if game := atari_settings((defaults | given)["env"]):
+        given = game | given | {"env": game["env"]}
+    if not _problem(defaults | given, cache).has_images:
+        defaults = default_values(agent, small=True)
+
+    settings = settings_class(agent)(**defaults | given)
+    values = {name: getattr(settings, name) for name in defaults}
+    values |= {name: defaults[name] for name in _idle(settings)}
+    inputs = {}
+    for name, resolve in getattr(agent.load(), "_inputs", {}).items():
+        if values[name] is not None:
+            if (key := (name, _hashable(values[name]))) not in cache:
+                cache[key] = resolve(values[name])
+            inputs[name] = cache[key]
+    problem = _problem(values, cache)
+    return Plan(agent, values, defaults, problem, resolve_arch(values["arch"]), inputs)
+
+
+def _take_settings(agent: Part, given: Mapping[str, Any]) -> tuple[Part, dict[str, Any]]:
+    """In dqn(double=True), an argument is a setting. Any that is not goes to the class itself."""
+    names = settings_class(agent).__dataclass_fields__
+    settings = {name: x for name, x in agent.arguments.items() if name in names}
+    others = {name: x for name, x in agent.arguments.items() if name not in names}
+    for name in settings.keys() & given.keys():
+        raise ValueError(f"{name} is given twice: in {agent.name!r}, and as a setting")
+    if settings:
+        listed = ", ".join(f"{name}={x!r}" for name, x in others.items())
+        agent = AGENTS.resolve(f"{agent.name[: agent.name.rindex('(')]}({listed})")
+    agent.check_arguments(also=names)
+    return agent, settings | dict(given)
+
+
+def _idle(settings: Settings) -> dict[str, str]:
+    conditions = {f.name: f.metadata.get("only_with") for f in dataclasses.fields(settings)}
+    return {name: it[0] for name, it in conditions.items() if it and not it[1](settings)}
+
+
+def _problem(values: Mapping[str, Any], cache: Cache) -> Problem:
+    settings = Settings(**{name: values[name] for name in _SHARED})
+    key = tuple(_hashable(getattr(settings, name)) for name in PROBLEM_SETTINGS)
+    if key not in cache:
+        cache[key] = problem = load_problem(settings)
+        prefix = f"{settings.env}: " if isinstance(settings.env, str) else ""
+        for caveat in problem.oracle.caveats if problem.oracle else ():
+            warnings.warn(prefix + caveat, stacklevel=4)
+    return cache[key]  # type: ignore[no-any-return]
+
+
+def _hashable(value: object) -> object:
+    return value if isinstance(value, str | int | float | None) else id(value)

@@ -1,0 +1,66 @@
+"""The settings of every deep run. An agent adds its own in a subclass.
+
+The defaults here are those for images. `SMALL_DEFAULTS` take their place for anything else.
+A run's folder is named after the settings that differ from their defaults, so none may change.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from fqi.checks import COUNT, FRACTION, Interval, switch
+from fqi.fields import SEEDS, STEPS, check_fields, setting
+from fqi.mdp import HORIZONS
+
+ATARI = "atari:"
+NUMBER = Interval(-(10**12), 10**12)
+SMALL_DEFAULTS = {
+    "steps": 100_000,
+    "arch": "64x64",
+    "checkpoint_period_steps": 10_000,
+    "eval_epsilon": 0.0,
+}
+
+_ON_ATARI = "an Atari game", lambda settings: str(settings.env).startswith(ATARI)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """docs/deep.md describes each. Steps are the agent's, counted over all environments."""
+
+    env: Any = setting("grid16onehot", "atari:GAME, gym:ID, any MDP, or my.py:make")
+    seed: int = setting(0, "seeds the agent and the environments", SEEDS.integer)
+    steps: int = setting(10**7, "steps over all environments", COUNT.integer)
+    num_envs: int = setting(1, "environments side by side", Interval(1, 1024).integer)
+    discount: float | None = setting(None, "by default the MDP's own, else 0.99", FRACTION.number)
+    horizon: int | None = setting(None, "the time limit; by default the env's", HORIZONS.integer)
+    features: Any = setting("own", "of a tabular MDP: own, onehot, random, smooth or my.py:f")
+    arch: Any = setting("cnn", "cnn, hidden widths or my.py:Body")
+    device: str = setting("auto", "the torch device; auto is cuda if there is a GPU")
+
+    stop_return: float | None = setting(
+        None, "stop once the mean of 100 games reaches this", NUMBER.number
+    )
+    log_period_steps: int | None = setting(
+        None, "by default a hundredth of the steps, and at most 10,000", COUNT.integer
+    )
+    checkpoint_period_steps: int = setting(62_500, "0 keeps only the best and last", STEPS.integer)
+    eval_period_steps: int = setting(0, "0 evaluates only at the end", STEPS.integer)
+    eval_episodes: int = setting(10, "greedy games in an evaluation", Interval(0, 10**5).integer)
+    eval_epsilon: float = setting(0.01, "the share of random actions in those", FRACTION.number)
+
+    frame_stack: int = setting(
+        4, "frames in an observation", Interval(1, 32).integer, only_with=_ON_ATARI
+    )
+    frame_skip: int = setting(
+        4, "frames for which an action is held", Interval(1, 100).integer, only_with=_ON_ATARI
+    )
+    color: bool = setting(False, "RGB frames in place of grey ones", switch, only_with=_ON_ATARI)
+    sticky: float = setting(
+        0.0, "the chance that a frame repeats the last action", FRACTION.number, only_with=_ON_ATARI
+    )
+    life_loss: bool = setting(
+        False, "a lost life ends the learner's episode", switch, only_with=_ON_ATARI
+    )
+
+    def __post_init__(self) -> None:
+        check_fields(self)
