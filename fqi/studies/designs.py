@@ -44,14 +44,14 @@ _FULL = Preset(
 _MEDIUM = replace(
     _FULL,
     envs=_MIDDLING,
-    seeds=4,
+    seeds=3,
     iterations=100,
     project_steps=100,
     networks=_FULL.networks[:-1],
     taus=(0.1, 0.5, 1),
 )
 _QUICK = replace(
-    _MEDIUM, envs=_SMALL, adversary_envs=_SMALL, seeds=3, samples=(4, 32, 128, 512), taus=(0.5, 1)
+    _MEDIUM, envs=_SMALL, adversary_envs=_SMALL, samples=(4, 32, 128, 512), taus=(0.5, 1)
 )
 PRESETS = {"quick": _QUICK, "medium": _MEDIUM, "full": _FULL}
 
