@@ -81,7 +81,7 @@ def require_extra(module: str, extra: str) -> None:
     """Say what to install, if an optional dependency is missing."""
     if importlib.util.find_spec(module) is None:
         raise ValueError(
-            f"{module} is not installed; in fqi's folder, run: pip install -e '.[{extra}]'"
+            f"{module} is not installed; in fqi's folder, run: pip install '.[{extra}]'"
         )
 
 

@@ -63,9 +63,10 @@ class NatureConvolutions(nn.Module):
         self.layers = nn.Sequential(*layers).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, images: Tensor) -> Tensor:
-        images = images.movedim(1, 3) if self._stacked else images
-        pixels = images.reshape(*images.shape[:3], -1).contiguous().permute(0, 3, 1, 2)
-        features: Tensor = self.layers(pixels / 255)
+        if self._stacked:
+            images = torch.stack(images.unbind(1), 3)  # twice as fast as copying a permuted view
+        pixels = images.reshape(*images.shape[:3], -1).to(torch.float32, copy=True).mul_(1 / 255)
+        features: Tensor = self.layers(pixels.permute(0, 3, 1, 2))
         return features.permute(0, 2, 3, 1).flatten(1)
 
 

@@ -1,6 +1,7 @@
 """Atari games, on ale-py's C++ vector environment: 84 x 84 frames, after up to 30 no-ops."""
 
 import re
+from importlib.util import find_spec
 from typing import Any
 
 import gymnasium
@@ -11,7 +12,7 @@ from fqi.checks import require_extra, unknown_name
 from fqi.deep.settings import ATARI, Settings
 from fqi.deep.step import Array, Step, with_last_observations
 
-_GYM_ID = re.compile(r"(?:atari:|gym:)?(ALE/\w+-v\d+|\w+NoFrameskip-v\d+)|atari:(\w+-v\d+)")
+_FRAMES_PER_SECOND = 60
 _MAX_FRAMES = 108_000  # half an hour of play
 _SCREEN: dict[str, Any] = {"img_height": 210, "img_width": 160, "grayscale": False, "stack_num": 1}
 # The emulator ends the process on these, which are for several players.
@@ -24,26 +25,32 @@ def atari_settings(env: object) -> dict[str, Any]:
     Any other environment gives nothing.
     """
     name = env.strip() if isinstance(env, str) else ""
-    match = _GYM_ID.fullmatch(name)
-    if not (match or name.startswith(ATARI)):
+    wanted = re.sub(r"^(atari|gym):", "", name).strip()
+    is_id = re.fullmatch(r"(ALE/)?\w+-v\d+", wanted)
+    if name.startswith(ATARI) or (is_id and re.search("^ALE/|NoFrameskip", wanted)):
+        require_extra("ale_py", "atari")
+    elif not (is_id and wanted not in _other_ids() and find_spec("ale_py")):
         return {}
-    require_extra("ale_py", "atari")
-    from ale_py import roms
+    from ale_py import roms  # this also registers the ids
 
-    if match:
-        env_id = match[1] or match[2]
-        known = {k: spec.kwargs for k, spec in gymnasium.registry.items() if "game" in spec.kwargs}
-        if env_id not in known:
-            raise unknown_name("Atari id", env_id, known)
-        options = known[env_id]
-        return {"env": ATARI + options["game"], "sticky": options["repeat_action_probability"]}
+    if is_id:
+        ids = sorted(gymnasium.registry.keys() - _other_ids())
+        if wanted in ids:
+            options = gymnasium.registry[wanted].kwargs
+            return {"env": ATARI + options["game"], "sticky": options["repeat_action_probability"]}
+        if name.startswith(ATARI):
+            raise unknown_name("Atari id", wanted, ids)
+        return {}
     games = {game.replace("_", ""): game for game in roms.get_all_rom_ids()}
-    wanted = name.removeprefix(ATARI).strip()
     if (game := games.get(re.sub(r"[\s_-]", "", wanted.lower()))) is None:
         raise unknown_name("game", wanted, games.values())
     if game in _UNPLAYABLE:
         raise ValueError(f"{game} is for several players, and ale-py cannot run it")
     return {"env": ATARI + game}
+
+
+def _other_ids() -> set[str]:
+    return {k for k, spec in gymnasium.registry.items() if "ale_py" not in str(spec.entry_point)}
 
 
 class AtariEnvironments:
@@ -70,6 +77,7 @@ class AtariEnvironments:
         self.observation_space = self._games.single_observation_space
         self.action_space = self._games.single_action_space
         self.observation, info = self._games.reset(seed=seed)
+        self.steps_per_second = _FRAMES_PER_SECOND / settings.frame_skip
         self._lives, self._life_loss = info["lives"], settings.life_loss
         # The vector environment shows only what the agent sees. A twin plays along at full size.
         self._twin = AtariVectorEnv(game, 1, **options | _SCREEN) if render else None

@@ -12,7 +12,7 @@ from fqi.deep.plan import Plan
 from fqi.deep.replay import Replay
 
 CHECKPOINTS, RESUME_FILE = "checkpoints", "resume.pt"
-BEST, PERIODIC = "best-*.pt", "step-*.pt"
+_BEST, _PERIODIC = "best-*.pt", "step-*.pt"
 
 _LARGEST_SAVED_REPLAY = 10**9
 
@@ -34,9 +34,7 @@ class Keeper:
         if self.saved is None and self._folder.exists():
             shutil.rmtree(self._folder)
         self._folder.mkdir(exist_ok=True)
-        for partial in [*folder.glob(".*.partial"), *self._folder.glob(".*.partial")]:
-            partial.unlink()  # what a kill left half written
-        best = [read_checkpoint(path)["returns"] for path in self._folder.glob(BEST)]
+        best = [read_checkpoint(path)["returns"] for path in self._folder.glob(_BEST)]
         self._best = max(best, default=-math.inf)
 
     def keep(self, agent: Agent, env_steps: int) -> None:
@@ -48,7 +46,7 @@ class Keeper:
             path = self._folder / f"best-{returns:+.3f}-step-{env_steps}.pt"
             self._write(path, agent, env_steps, returns=returns)
             self._best = returns
-            for older in set(self._folder.glob(BEST)) - {path}:
+            for older in set(self._folder.glob(_BEST)) - {path}:
                 older.unlink()
 
     def keep_for_resuming(self, agent: Agent, env_steps: int, runner: Mapping[str, Any]) -> None:
@@ -66,6 +64,21 @@ class Keeper:
             return read_checkpoint(self._resume_file) if self._resume_file.exists() else None
         except ValueError as error:
             raise ValueError(f"{error}; delete it to start this run again") from None
+
+
+def find_checkpoint(path: Path) -> Path:
+    """A file is itself. A run gives its best, or else its last, and so does a folder of one run."""
+    if not path.is_dir():
+        return path
+    places = [path, path / CHECKPOINTS, *sorted(path.glob(f"*/{CHECKPOINTS}"))]
+    found = [sorted(place.glob(_BEST)) or sorted(place.glob(_PERIODIC)) for place in places]
+    choices = [checkpoints[-1] for checkpoints in found if checkpoints]
+    if len(choices) > 1:
+        example = choices[0].parent.parent
+        raise ValueError(f"{path} holds {len(choices)} deep runs; name one, such as {example}")
+    if not choices:
+        raise ValueError(f"{path} holds no checkpoint")
+    return choices[0]
 
 
 def replay_of(agent: Agent) -> Replay | None:

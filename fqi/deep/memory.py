@@ -4,7 +4,10 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_GROUP_LIMITS = {  # by the controller's name in /proc/self/cgroup, which version 2 leaves empty
+    "": ("/sys/fs/cgroup", "memory.max"),
+    "memory": ("/sys/fs/cgroup/memory", "memory.limit_in_bytes"),
+}
 _REST_OF_A_RUN = 5 * 10**8  # Python, torch and the networks
 
 
@@ -24,9 +27,14 @@ def check_memory(replay_bytes: int, runs_at_once: int = 1) -> None:
 
 
 def usable_memory() -> int:
-    """The machine's bytes, or the container's if those are fewer."""
+    """The machine's bytes, or those of the container or Slurm job if they are fewer."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for path in _CONTAINER_LIMITS:
-        with suppress(OSError, ValueError):  # no container, or "max"
-            limits.append(int(Path(path).read_text()))
+    groups = Path("/proc/self/cgroup")
+    for line in groups.read_text().splitlines() if groups.exists() else ():
+        _, controller, group = line.split(":", 2)
+        if controller in _GROUP_LIMITS:
+            root, name = _GROUP_LIMITS[controller]
+            for level in (Path(group), *Path(group).parents):
+                with suppress(OSError, ValueError):  # not visible from here, or "max"
+                    limits.append(int(Path(f"{root}{level}", name).read_text()))
     return min(limits)

@@ -32,6 +32,7 @@ class Environments(Protocol):
     """Environments that start again by themselves. `observation` is what to act on next."""
 
     observation: Array
+    steps_per_second: float  # at which a person would watch them
 
     def step(self, action: Array) -> Step: ...
 

@@ -38,6 +38,7 @@ class GymEnvironments:
         self._envs = SyncVectorEnv(makers, autoreset_mode=AutoresetMode.SAME_STEP)
         self.observation_space = self._envs.single_observation_space
         self.action_space = self._envs.single_action_space
+        self.steps_per_second = float(self._envs.metadata.get("render_fps") or 30)
         self.observation: Array = self._envs.reset(seed=seed)[0]
 
     def step(self, action: Array) -> Step:

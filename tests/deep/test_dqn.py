@@ -1,0 +1,147 @@
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+import fqi
+from fqi import deep
+from fqi.deep.replay import Batch
+
+from agents import built, corridor
+from examples import one_state
+
+TINY = {"env": corridor(), "arch": "16", "eval_episodes": 0, "warmup_steps": 20, "batch_size": 16}
+RAINBOW = ("double", "dueling", "noisy", "prioritized")
+
+
+def transitions(discounts):
+    state, ones = np.zeros(len(discounts), int), np.ones(len(discounts))
+    return Batch(state, state, ones, np.array(discounts), state, ones, state)
+
+
+@pytest.mark.parametrize(("double", "expected"), [(False, 5.5), (True, 3.7)])
+def test_targets(double, expected):
+    with built("dqn", env=one_state([0, 1]), double=double) as (agent, _), torch.no_grad():
+        for network, q in ((agent.network, [1, 2]), (agent._target, [5, 3])):
+            network.last.weight.zero_()
+            network.last.bias.copy_(torch.tensor(q))
+        target = agent.compare(transitions([0.9, 0]))[1]
+    assert target[:, 0].tolist() == pytest.approx([expected, 1])
+
+
+def test_dueling_centres_the_advantages_of_each_atom():
+    with built("c51", env=one_state([0, 1]), dueling=True, atoms=2) as (agent, _), torch.no_grad():
+        agent.network.last.weight.zero_()
+        agent.network.last.bias.copy_(torch.tensor([10, 20, 1, 2, 3, 8]))
+        assert agent.network(torch.tensor([0])).tolist() == [[[9, 17], [11, 23]]]
+
+
+@pytest.mark.parametrize("agent", ["dqn", "c51", "qrdqn", "rainbow"])
+def test_each_head_learns_the_corridor(agent):
+    quick = {"steps": 2400, "num_envs": 8, "lr": 0.01, "target_period_updates": 20, "arch": "32"}
+    last = deep.run(agent, **TINY | quick, log_period_steps=2400).progress.iloc[-1]
+    assert last.returns_exact == last.returns_optimal == pytest.approx(1)
+    # Three steps of a random policy, uncorrected, value that policy and not the best.
+    assert last.q_error_max < (0.5 if agent == "rainbow" else 0.1)
+
+
+@pytest.mark.parametrize("head", ["scalar", "c51", "quantile"])
+@pytest.mark.parametrize("part", [*RAINBOW, "n_steps"])
+def test_each_part_changes_each_head(head, part):
+    def q(**part):
+        agent = deep.run("dqn", **TINY, steps=60, log_period_steps=60, lr=0.1, head=head, **part)
+        return agent.agent.q_values(np.arange(4))
+
+    changed = q(**{part: 3 if part == "n_steps" else True})
+    assert np.isfinite(changed).all()
+    assert not np.array_equal(changed, q())
+
+
+def test_rainbow_is_a_preset():
+    parts = dict.fromkeys(RAINBOW, True) | {"n_steps": 3, "head": "c51"}
+    runs = deep.run("rainbow", **TINY, steps=60), deep.run("dqn", **TINY, **parts, steps=60)
+    np.testing.assert_array_equal(*(run.agent.q_values(np.arange(4)) for run in runs))
+
+
+@pytest.mark.parametrize("num_envs", [1, 3, 8])
+def test_updates_follow_the_steps_and_wait_for_the_warm_up(num_envs):
+    settings = TINY | {"warmup_steps": 49, "log_period_steps": 24, "epsilon_steps": 48}
+    log = deep.run("dqn", **settings, steps=96, num_envs=num_envs, epsilon_end=0.5).progress
+    assert list(log.updates.fillna(0)) == [0, 0, 6, 12]
+    assert list(log.epsilon) == pytest.approx((1 - (log.env_steps - num_envs) / 96).clip(0.5))
+
+
+@pytest.mark.parametrize(("steps", "in_step"), [(36, True), (40, False)])
+def test_the_target_is_copied_every_so_many_updates(steps, in_step):
+    state = deep.run("dqn", **TINY, steps=steps, target_period_updates=5).agent.get_state()
+    assert torch.equal(state["network"]["last.bias"], state["target"]["last.bias"]) == in_step
+
+
+@pytest.mark.parametrize(("priority", "power"), [("loss", 2), ("error", 1)])
+def test_priorities_leave_out_the_weights_and_the_loss_has_them(priority, power):
+    agent = deep.run("dqn", **TINY, steps=60, prioritized=True, priority=priority).agent
+    rng = agent.replay._rng
+    before = rng.bit_generator.state
+    batch = agent.replay.sample(16, beta=0.4 + 0.6 * 60 / 100_000)
+    rng.bit_generator.state = before
+    outputs, target, _ = agent.compare(batch)
+    error = (outputs - target).abs().numpy(force=True)[:, 0]
+    agent._update()
+    assert batch.weight.min() < 0.9
+    stored = agent.replay._priorities.masses[batch.slot] ** (1 / 0.6)
+    assert stored == pytest.approx(error**power + 1e-5, rel=1e-4)
+    logged = agent._ctx._recorded["loss_total"][-1]
+    assert logged.item() == pytest.approx((batch.weight * error**2).mean(), rel=1e-4)
+
+
+@pytest.mark.parametrize("loss", ["mse", "huber"])
+def test_fitted_q_iteration_and_dqn_call_the_same_loss(loss):
+    def calls(work):
+        code, seen = getattr(fqi.losses, loss).__code__, []
+        sys.setprofile(
+            lambda frame, event, _: seen.append(event == "call" and frame.f_code is code)
+        )
+        try:
+            work()
+        finally:
+            sys.setprofile(None)
+        return sum(seen)
+
+    fitted = {"backend": "torch", "iterations": 1, "max_project_steps": 7, "stop": "none"}
+    assert calls(lambda: fqi.run(fqi.Settings(env=corridor(), loss=loss, ent_wt=0, **fitted))) == 7
+    agent = deep.run("dqn", **TINY, steps=24, loss=loss).agent
+    assert calls(agent._update) == 1
+
+
+def test_a_users_loss_is_used_and_checked():
+    frozen = deep.run("dqn", **TINY, steps=60, loss=lambda q, y: 0 * q).progress
+    assert frozen.q_error_rms.nunique() == 1
+    with pytest.raises(ValueError, match="one value per sample"):
+        deep.run("dqn", **TINY, loss=lambda q, y: (q - y).mean())
+
+
+@pytest.mark.parametrize("head", ["scalar", "c51", "quantile"])
+def test_an_update_stays_on_the_device(head):
+    """Mixing the meta device with the CPU fails as mixing a GPU with it does."""
+    parts = dict.fromkeys(RAINBOW, True)
+    with built("dqn", on="meta", env=corridor(), head=head, **parts) as (agent, _):
+        outputs, target, _ = agent.compare(transitions([0.9, 0]))
+        agent.head.loss(outputs, target).mean().backward()
+    assert {x.grad.device.type for x in agent.network.parameters()} == {"meta"}
+
+
+def test_atoms_cover_what_an_mdp_can_pay():
+    with built("c51", env=one_state([-1, 2], discount=0.9)) as (agent, _):
+        assert agent.head.atoms[[0, -1]].tolist() == pytest.approx([-10, 20])
+    with pytest.raises(ValueError, match=r"v_min \(30\) must be below v_max \(20\)"):
+        deep.run("c51", env=one_state([-1, 2], discount=0.9), v_min=30)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("agent", ["dqn", "c51", "qrdqn", "rainbow"])
+def test_each_head_finds_the_shortest_path_on_a_grid(agent, tmp_path):
+    (tmp_path / "open.map").write_text("S....\n.....\n.....\n.....\n....R\n")
+    settings = {"steps": 20_000, "horizon": 20, "discount": 0.9, "log_period_steps": 20_000}
+    last = deep.run(agent, env=tmp_path / "open.map", **settings).progress.iloc[-1]
+    assert last.returns_exact == pytest.approx(last.returns_optimal)
