@@ -1,5 +1,7 @@
 """What the commands that make runs share: the flags that change no result, and the running."""
 
+import re
+import signal
 import sys
 import tempfile
 import warnings
@@ -7,59 +9,94 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, fields
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from fqi.checks import COUNT
-from fqi.cli.flags import Parser
+from fqi.cli.flags import Parser, checked, number
 from fqi.logger import Row, format_row
 from fqi.progress_bar import progress_bar
 from fqi.run_folder import DONE, read_result
 from fqi.sweep import Job, Outcome, run_jobs, source_digest, usable_cores
+from fqi.sweep.locks import is_running
+from fqi.sweep.shards import Shard
+from fqi.sweep.signals import handling
 
 
 @dataclass(frozen=True)
 class Options:
-    """Where and how to make the runs."""
+    """Where and how to make the runs. `workers` is the most that are made at once."""
 
     out: Path
     workers: int
     rerun: bool
     verbose: bool
+    dry_run: bool = False
+    shard: Shard | None = None
+    scheduler: str | None = None
 
 
 def add_options(parser: Parser, out: str = "runs") -> None:
-    parser.add_argument("--out", type=Path, default=Path(out), help=f"results folder [{out}]")
-    parser.add_argument(
-        "--workers", type=int, default=usable_cores(), metavar="N", help="processes [one per core]"
-    )
-    parser.add_argument("--rerun", action="store_true", help="redo finished runs")
-    parser.add_argument("--verbose", action="store_true", help="print every row's table")
+    add = parser.add_argument
+    workers, scheduler, shard = checked(_workers), checked(_scheduler), checked(Shard.parse)
+    add("--out", type=Path, default=Path(out), help=f"results folder [{out}]")
+    add("--workers", type=workers, metavar="N", help="runs at once [one per core]")
+    add("--scheduler", type=scheduler, metavar="ADDRESS", help="Dask's tcp://HOST:PORT, or slurm")
+    add("--shard", type=shard, metavar="I/N", help="make only part I of N, counted from 0")
+    add("--dry-run", action="store_true", help="count the runs, and write nothing")
+    add("--rerun", action="store_true", help="redo finished runs")
+    add("--verbose", action="store_true", help="print every row's table")
 
 
 def take_options(values: dict[str, Any]) -> Options:
     """Remove the options from the parsed flags, which leaves the command's own."""
     given = {field.name: values.pop(field.name) for field in fields(Options)}
-    given["workers"] = COUNT.integer("workers", given["workers"])
+    if given["workers"] is None:
+        if given["scheduler"] == "slurm":
+            raise ValueError("--scheduler slurm needs --workers N, the cores to ask Slurm for")
+        given["workers"] = COUNT.high if given["scheduler"] else usable_cores()
     return Options(**given | {"out": given["out"].expanduser()})
 
 
 def execute(jobs: Sequence[Job], options: Options) -> int:
-    """Make the runs that are missing, and return the exit code."""
-    _check_writable(options.out)
-    results = [read_result(job.folder) for job in jobs]
+    """Make the runs that are missing, and return the exit code. A full disk raises an OSError."""
+    if not options.dry_run:
+        _check_writable(options.out)
+    ours = options.shard.select(jobs) if options.shard else jobs
+    results = [read_result(job.folder) for job in ours]
     done = [not options.rerun and result["status"] in DONE for result in results]
-    pending = [job for job, skip in zip(jobs, done, strict=True) if not skip]
-    print(_headline(jobs, min(options.workers, len(pending)), options.out), flush=True)
-    if skipped := [result for result, skip in zip(results, done, strict=True) if skip]:
+    pending = [job for job, skip in zip(ours, done, strict=True) if not skip]
+    skipped = [result for result, skip in zip(results, done, strict=True) if skip]
+
+    print(_headline(jobs, len(pending), options), flush=True)
+    if options.shard:
+        print(f"Shard {options.shard} has {len(ours)} of them", flush=True)
+    if options.dry_run:
+        print(_census(ours, [result["status"] for result in results]))
+        print(f"Would make {_plural(len(pending), 'run')}")
+    elif skipped:
         print(f"Skipping {_plural(len(skipped), 'finished run')}; --rerun redoes them", flush=True)
     if stale := sum(result.get("source_digest") != source_digest() for result in skipped):
         warnings.warn(f"another version of fqi's code made {stale} of them", stacklevel=1)
+    if options.dry_run:
+        return 0
+    outcomes = _run(pending, options, verbose=options.verbose or len(jobs) == 1)
+    return _exit_code(outcomes, len(pending), options.out)
 
-    statuses = _run(pending, options, verbose=options.verbose or len(jobs) == 1)
-    if statuses["elsewhere"]:
-        print(f"Another sweep took {_plural(statuses['elsewhere'], 'run')}")
-    return 1 if statuses["failed"] else 0
+
+def _workers(text: str) -> int:
+    return COUNT.integer("workers", number(text))
+
+
+def _scheduler(text: str) -> str:
+    if not re.fullmatch(r"slurm|(\w+://)?[^\s/]+:\d{1,5}", text):
+        raise ValueError(
+            f"scheduler must be tcp://HOST:PORT, tls://HOST:PORT or slurm, not {text!r}"
+        )
+    if not find_spec("dask_jobqueue" if text == "slurm" else "distributed"):
+        raise ValueError("--scheduler needs Dask: in fqi's folder, run pip install '.[cluster]'")
+    return text
 
 
 def _check_writable(out: Path) -> None:
@@ -71,32 +108,56 @@ def _check_writable(out: Path) -> None:
         raise ValueError(f"cannot write to {out}: {reason}; choose another --out") from None
 
 
-def _headline(jobs: Sequence[Job], workers: int, out: Path) -> str:
+def _headline(jobs: Sequence[Job], pending: int, options: Options) -> str:
     backends = sorted({job.task.backend for job in jobs})
     hint = " (--backend torch is the reference)" if backends == ["fused"] else ""
-    crew = f" on {_plural(workers, 'worker')}" if workers else ""
-    return f"{_plural(len(jobs), 'run')} in {out}{crew}, backend {' and '.join(backends)}{hint}"
+    crew = options.scheduler or _plural(min(options.workers, pending), "worker")
+    place = f"{options.out} on {crew}" if pending else options.out
+    return f"{_plural(len(jobs), 'run')} in {place}, backend {' and '.join(backends)}{hint}"
+
+
+def _census(jobs: Sequence[Job], statuses: Sequence[str]) -> str:
+    counts = Counter(dict.fromkeys(["finished", "diverged", "failed", "unfinished"], 0))
+    for job, status in zip(jobs, statuses, strict=True):
+        if not job.folder.exists():
+            counts["not started"] += 1
+        else:
+            counts["running" if is_running(job.folder) else status] += 1
+    return ", ".join(f"{count} {status}" for status, count in counts.items())
+
+
+def _exit_code(outcomes: Sequence[Outcome], pending: int, out: Path) -> int:
+    statuses = Counter(outcome.status for outcome in outcomes)
+    if statuses["elsewhere"]:
+        print(f"Another sweep took {_plural(statuses['elsewhere'], 'run')}")
+    if reasons := [outcome.error for outcome in outcomes if outcome.status == "no room"]:
+        left = _plural(pending - len(outcomes) + len(reasons), "run")
+        raise OSError(
+            f"no room in {out} ({reasons[0]}), with {left} left; "
+            "make room, and the same command goes on from the finished runs"
+        )
+    return 1 if statuses["failed"] else 0
 
 
 def _plural(count: int, noun: str) -> str:
     return f"{count} {noun}" + "s" * (count != 1)
 
 
-def _run(jobs: Sequence[Job], options: Options, *, verbose: bool) -> Counter[str]:
-    """Perform the jobs under a progress bar, and count their outcomes."""
+def _run(jobs: Sequence[Job], options: Options, *, verbose: bool) -> list[Outcome]:
+    """Perform the jobs under a progress bar."""
     from tqdm import tqdm
 
-    statuses: Counter[str] = Counter()
+    outcomes: list[Outcome] = []
     positions: Counter[Path] = Counter()
     layout = "{desc} |{bar}| {percentage:3.0f}%, {elapsed} elapsed, {remaining} left"
     bar = progress_bar(f"0/{len(jobs)} runs", layout, total=sum(job.task.length for job in jobs))
 
     def report(job: Job, message: Row | Outcome) -> None:
         if isinstance(message, Outcome):
-            statuses[message.status] += 1
+            outcomes.append(message)
             bar.total -= job.task.length - positions[job.folder]  # what it will never do
-            bar.set_description_str(f"{statuses.total()}/{len(jobs)} runs", refresh=False)
-            if message.error:
+            bar.set_description_str(f"{len(outcomes)}/{len(jobs)} runs", refresh=False)
+            if message.status == "failed":
                 tqdm.write(f"failed: {job.folder}: {message.error}", file=sys.stderr)
             return
         before, positions[job.folder] = positions[job.folder], job.task.position(message)
@@ -105,6 +166,14 @@ def _run(jobs: Sequence[Job], options: Options, *, verbose: bool) -> Counter[str
             with tqdm.external_write_mode() if sys.stdout.isatty() else nullcontext():
                 print(job.folder.name, format_row(message), sep="\n", flush=True)
 
-    with bar:
-        run_jobs(jobs, report, workers=options.workers, rerun=options.rerun)
-    return statuses
+    interrupt = signal.default_int_handler
+    with bar, handling(signal.SIGTERM, interrupt), handling(signal.SIGHUP, interrupt):
+        if options.scheduler is None:
+            run_jobs(jobs, report, workers=options.workers, rerun=options.rerun)
+        elif jobs:
+            from fqi.sweep.cluster.connecting import run_on_cluster
+
+            run_on_cluster(
+                options.scheduler, jobs, report, workers=options.workers, rerun=options.rerun
+            )
+    return outcomes

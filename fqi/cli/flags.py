@@ -2,11 +2,14 @@
 
 import argparse
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import Field
+from pathlib import Path
 from typing import Any, NoReturn, get_args
 
 from fqi.checks import unknown_name
+from fqi.cli.config import Config
 
 _SWITCH_WORDS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
@@ -18,22 +21,58 @@ class Parser(argparse.ArgumentParser):
         super().__init__(f"fqi {command}", "%(prog)s [flags]", description, allow_abbrev=False)
         # Before Python 3.14, argparse takes -1e-3 for a flag.
         self._negative_number_matcher = re.compile(r"-(\.?\d|inf$)")
+        self._fields: dict[str, Field[Any]] = {}
+        self._config: Config | None = None
 
     def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
+        """The flags, over the values of any --config file, over the defaults."""
+        parsed = self._parse_flags(arguments)
+        if not self._fields or (path := vars(parsed).pop("config")) is None:
+            return parsed
+        self._config = Config(path.expanduser(), self._actions, self._fields)
+        settings, options = self._config.settings, self._config.options
+        self.set_defaults(**options)
+        parsed = self._parse_flags(arguments)
+        del parsed.config
+        for name in vars(parsed):
+            settings.pop(name, None)
+        return argparse.Namespace(**vars(parsed), **settings)
+
+    @contextmanager
+    def blaming_config(self) -> Iterator[None]:
+        """Put the --config file and its key before any error about a name that came from it."""
+        try:
+            yield
+        except ValueError as error:
+            if self._config and (place := self._config.place_of(str(error))):
+                raise ValueError(f"{place}: {error}") from None
+            raise
+
+    def _parse_flags(self, arguments: Sequence[str]) -> argparse.Namespace:
         hyphenated = [re.sub(r"^--[\w-]+", lambda m: m[0].replace("_", "-"), a) for a in arguments]
         parsed, unknown = self.parse_known_args(hyphenated)
         if unknown and unknown[0].startswith("-"):
             flags = [flag for action in self._actions for flag in action.option_strings]
             raise unknown_name("flag", unknown[0].partition("=")[0], flags)
         if unknown:
-            self.error(f"no flag takes {unknown[0]!r}; see `{self.prog} --help`")
+            is_config = self._fields and unknown[0].endswith(".toml")
+            hint = f"write --config {unknown[0]}" if is_config else f"see `{self.prog} --help`"
+            self.error(f"no flag takes {unknown[0]!r}; {hint}")
         return parsed
 
     def error(self, message: str) -> NoReturn:
         raise ValueError(message)
 
     def add_settings(self, fields: Sequence[Field[Any]], defaults: Mapping[str, Any]) -> None:
-        """Add a flag per field. A flag that is not given is left out of the result."""
+        """Add a flag per field, and --config. A setting that is not given is left out."""
+        if not self._fields:
+            self.add_argument(
+                "--config",
+                type=Path,
+                metavar="FILE",
+                help="a TOML file of flags; these override it",
+            )
+        self._fields |= {field.name: field for field in fields}
         group = self.add_argument_group("run settings (several values make a sweep of the product)")
         for field in fields:
             default = " ".join(map(str, defaults.get(field.name, [field.default])))
@@ -61,6 +100,18 @@ class _Values(argparse.Action):
 def _kind(annotation: Any) -> type:
     options = get_args(annotation) or (annotation,)
     return next((kind for kind in (bool, int, float) if kind in options), str)
+
+
+def checked(read: Callable[[str], Any]) -> Callable[[str], Any]:
+    """A flag's type that keeps the message of a ValueError, which argparse would replace."""
+
+    def reader(text: str) -> Any:
+        try:
+            return read(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return reader
 
 
 def number(text: str) -> int | float:

@@ -23,6 +23,9 @@ def main(arguments: Sequence[str]) -> int:
     options = take_options(values)
     if "diagnostic" in values:  # they change no result, so every run gets them all
         values["diagnostic"] = [list(dict.fromkeys(values["diagnostic"]))]
-    code = execute(plan_jobs(DEFAULT_GRID | values, options.out), options)
-    summarise(options.out)
+    with parser.blaming_config():
+        jobs = plan_jobs(DEFAULT_GRID | values, options.out)
+    code = execute(jobs, options)
+    if not options.dry_run and options.shard is None:
+        summarise(options.out)
     return code

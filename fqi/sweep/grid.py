@@ -29,30 +29,39 @@ def plan_jobs(values: Mapping[str, Sequence[Any]], out: Path) -> list[Job]:
     """
     if (count := math.prod(map(len, values.values()))) > MAX_RUNS:
         raise ValueError(f"these settings make {count:,} runs, and the limit is {MAX_RUNS:,}")
-    names = sorted(values, key=lambda name: name != "seed")
+    others = {name: values[name] for name in values if name != "seed"}
+    seeds = [Settings(seed=seed).seed for seed in values.get("seed", [Settings.seed])]
     grid = [
-        Settings(**dict(zip(names, combination, strict=True)))
-        for combination in itertools.product(*(values[name] for name in names))
+        Settings(seed=seeds[0], **dict(zip(others, combination, strict=True)))
+        for combination in itertools.product(*others.values())
     ]
-    cache: Cache = {}
+    plans = _plans(grid, set(values))  # a seed changes nothing in a plan but its settings
     identify = functools.cache(identify_source)
-    jobs, always_idle = {}, set(values)
+    jobs = {}
+    for seed, unseeded in itertools.product(seeds, plans):
+        plan = replace(unseeded, settings=replace(unseeded.settings, seed=seed))
+        files = {"env": identify(str(plan.settings.env))}
+        if dataset_file(plan.settings.data):
+            files["data"] = identify(str(plan.settings.data))
+        name, params = describe(plan, files)
+        jobs[name] = Job(FittedTask(plan), out / name, params)
+    return list(jobs.values())
+
+
+def _plans(grid: Iterable[Settings], given: set[str]) -> list[Plan]:
+    """Checked plans, in which each of the `given` settings that is not read is at its default."""
+    cache: Cache = {}
+    plans, always_idle = [], set(given)
     for settings in grid:
         plan = make_plan(settings, cache)
-        always_idle &= (idle := _idle_settings(plan) & values.keys())
+        always_idle &= (idle := _idle_settings(plan) & given)
         if idle:  # or one run would be made once for each of their values
-            plan = replace(
-                plan, settings=replace(settings, **{x: getattr(Settings, x) for x in idle})
-            )
-        files = {"env": identify(str(settings.env))}
-        if dataset_file(settings.data):
-            files["data"] = identify(str(settings.data))
-        name, params = describe(plan, files)
-        if settings.seed == grid[0].seed:
-            _try_parts(plan)
-        jobs[name] = Job(FittedTask(plan), out / name, params)
+            defaults = {name: getattr(Settings, name) for name in idle}
+            plan = replace(plan, settings=replace(settings, **defaults))
+        _try_parts(plan)
+        plans.append(plan)
     _warn_of_idle(sorted(always_idle))
-    return list(jobs.values())
+    return plans
 
 
 def _try_parts(plan: Plan) -> None:
@@ -77,4 +86,4 @@ def _idle_settings(plan: Plan) -> set[str]:
 def _warn_of_idle(names: Iterable[str]) -> None:
     for name in names:
         readers = " or ".join(key for key, entry in DATA.builtins.items() if name in entry.traits)
-        warnings.warn(f"{name} changes nothing here; it is for --data {readers}", stacklevel=3)
+        warnings.warn(f"{name} changes nothing here; it is for --data {readers}", stacklevel=4)

@@ -1,29 +1,38 @@
-"""One run of a sweep, written to its folder."""
+"""One run of a sweep, and the rules of its folder."""
 
-import fcntl
-import functools
-import hashlib
-import platform
-import time
-import traceback
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fqi import _core
-from fqi.logger import DEBUG_FILE, Row
-from fqi.run_folder import DONE, FORMAT_VERSION, PARAMS_FILE, RESULT_FILE, read_result, write_json
+from fqi.logger import Row
+from fqi.run_folder import DONE, PARAMS_FILE, RESULT_FILE, read_result, write_json
+from fqi.sweep.locks import LOCK_FILE, locking
+from fqi.sweep.results import Result, lack_of_room, make_result, run_task
 from fqi.sweep.tasks import Task
+
+_RERUN_FOLDER = ".rerun"
+JOB_FILES = (LOCK_FILE, PARAMS_FILE, RESULT_FILE, _RERUN_FOLDER)  # all else is the task's
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """`status` is finished, diverged or failed; or "elsewhere" if another sweep took the run."""
+    """`status` is finished, diverged or failed; or the run is still to be made.
+
+    It is then "elsewhere" if another sweep took it, and "no room" if the disk is full.
+    """
 
     status: str
     error: str | None = None
+
+    @classmethod
+    def of_folder_error(cls, error: OSError) -> "Outcome":
+        """For an error of the folder itself, which leaves nowhere to record it."""
+        if lack_of_room(error):
+            return cls("no room", error.strerror)
+        return cls("failed", str(error))
 
 
 @dataclass(frozen=True)
@@ -36,69 +45,69 @@ class Job:
 
     def perform(self, on_row: Callable[[Row], None], *, rerun: bool) -> Outcome:
         """Run, unless another process is doing so or has just done it."""
-        start = time.perf_counter()
         try:
-            with self._claim() as ours:
-                if not ours or (not rerun and read_result(self.folder)["status"] in DONE):
+            with self.claim(rerun=rerun) as place:
+                if place is None:
                     return Outcome("elsewhere")
-                outcome = self._run(on_row, rerun)
-                self._finish(outcome, time.perf_counter() - start)
-                return outcome
-        except OSError as error:  # of the folder itself, so there is nowhere to record it
-            return Outcome("failed", str(error))
+                return self.conclude(place, run_task(self.task, place, on_row, rerun=rerun))
+        except OSError as error:
+            return Outcome.of_folder_error(error)
 
     def record_death(self, error: str) -> Outcome:
         """Mark the run as failed, on behalf of a worker that can no longer do so."""
-        outcome = Outcome("failed", error)
-        with suppress(OSError), self._claim() as ours:
-            if ours and read_result(self.folder)["status"] not in DONE:
-                write_json(self.folder / PARAMS_FILE, self.params)
-                self._finish(outcome, seconds=None)
-        return outcome
-
-    def _run(self, on_row: Callable[[Row], None], rerun: bool) -> Outcome:
-        (self.folder / RESULT_FILE).unlink(missing_ok=True)
-        write_json(self.folder / PARAMS_FILE, self.params)
-        try:
-            return Outcome(self.task.run(self.folder, on_row, rerun=rerun))
-        except Exception as error:
-            with (self.folder / DEBUG_FILE).open("a", encoding="utf-8") as log:
-                traceback.print_exc(file=log)
-            return Outcome("failed", f"{type(error).__name__}: {error}")
-
-    def _finish(self, outcome: Outcome, seconds: float | None) -> None:
-        from importlib.metadata import version
-
-        packages = ["fqi", "numpy", "scipy"] + ["torch"] * (self.task.backend == "torch")
-        result = {
-            "format_version": FORMAT_VERSION,
-            "status": outcome.status,
-            "error": outcome.error,
-            "seconds": seconds,
-            "backend": self.task.backend,
-            "instruction_set": _core.simd.active(),
-            "source_digest": source_digest(),
-            "versions": {"python": platform.python_version()} | {p: version(p) for p in packages},
-        }
-        write_json(self.folder / RESULT_FILE, result)
+        with suppress(OSError), self.claim(rerun=False) as place:
+            if place is not None:
+                self.conclude(place, make_result(self.task, "failed", error))
+        return Outcome("failed", error)
 
     @contextmanager
-    def _claim(self) -> Iterator[bool]:
-        """Try for the folder's lock, which the operating system frees when its holder dies."""
-        self.folder.mkdir(exist_ok=True)
-        with (self.folder / ".lock").open("w") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                yield False
+    def claim(self, *, rerun: bool) -> Iterator[Path | None]:
+        """Lock the run, and give the place to make it in; None if it is taken or done.
+
+        A finished run is redone in a subfolder, so that it is lost only to a finished one.
+        """
+        with locking(self.folder) as ours:
+            done = read_result(self.folder)["status"] in DONE
+            if not ours or (done and not rerun):
+                yield None
+            elif done:
+                _remove(place := self.folder / _RERUN_FOLDER)
+                place.mkdir()
+                yield place
             else:
-                yield True
+                for leftover in [self.folder / RESULT_FILE, *self.folder.rglob(".*.partial")]:
+                    _remove(leftover)
+                write_json(self.folder / PARAMS_FILE, self.params)
+                yield self.folder
+
+    def conclude(self, place: Path, result: Result) -> Outcome:
+        """Record the result of what was made in the claimed place."""
+        if place == self.folder:
+            write_json(place / RESULT_FILE, result)
+        elif result["status"] in DONE:
+            self._replace_with(place, result)
+        else:
+            return Outcome("failed", f"{result['error']} (the earlier run is kept)")
+        return Outcome(result["status"], result["error"])
+
+    def _replace_with(self, place: Path, result: Result) -> None:
+        """All that needs room is written before anything is removed."""
+        write_json(place / RESULT_FILE, result)
+        write_json(self.folder / PARAMS_FILE, self.params)
+        _remove(self.folder / RESULT_FILE)
+        for path in list(self.folder.iterdir()):
+            if path.name not in JOB_FILES:
+                _remove(path)
+        for path in sorted(place.iterdir(), key=lambda path: path.name == RESULT_FILE):
+            path.replace(self.folder / path.name)
+        place.rmdir()
 
 
-@functools.cache
-def source_digest() -> str:
-    """A fingerprint of fqi's own code, the same for a checkout and for its wheel."""
-    digest = hashlib.sha256(_core.simd.SOURCE_DIGEST.encode())
-    for path in sorted(Path(__file__).parents[1].rglob("[!.]*.py")):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()[:16]
+Report = Callable[[Job, Row | Outcome], None]
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)

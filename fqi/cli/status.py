@@ -1,0 +1,74 @@
+"""Show which runs in a folder are finished, diverged, failed, unfinished or running."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from fqi.cli.flags import Parser
+from fqi.logger import PROGRESS_FILE
+from fqi.run_folder import PARAMS_FILE, read_result
+from fqi.sweep.locks import is_running
+
+_STATUSES = ("finished", "diverged", "failed", "unfinished", "running")
+_SHOWN = 10  # runs of each status
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = Parser("status", __doc__)
+    parser.usage = "%(prog)s [DIR] [flags]"
+    parser.add_argument("folder", nargs="?", default="runs", metavar="DIR", help="results [runs]")
+    parser.add_argument("--verbose", action="store_true", help=f"list more than {_SHOWN} of a kind")
+    flags = parser.parse(arguments)
+    folder = Path(flags.folder).expanduser()
+    runs = _survey(folder)
+    counts = ", ".join(f"{len(found)} {status}" for status, found in runs.items())
+    print(f"{folder}: {counts}")
+    for status, found in runs.items():
+        if found:
+            limit = len(found) if flags.verbose else _SHOWN
+            print(f"\n{status}", *_lines(status, found, limit), sep="\n")
+    return 0
+
+
+def _survey(folder: Path) -> dict[str, dict[Path, str | None]]:
+    """The runs of each status, with their errors."""
+    if not folder.is_dir():
+        raise ValueError(f"{folder} is not a folder")
+    runs: dict[str, dict[Path, str | None]] = {status: {} for status in _STATUSES}
+    for path in [*folder.glob(PARAMS_FILE), *sorted(folder.glob(f"*/{PARAMS_FILE}"))]:
+        try:
+            running, result = is_running(path.parent), read_result(path.parent)
+        except (OSError, ValueError) as error:
+            warnings.warn(f"leaving out {path.parent}: {error}", stacklevel=1)
+            continue
+        status = "running" if running else str(result["status"])
+        runs.setdefault(status, {})[path.parent] = result.get("error")
+    if not any(runs.values()):
+        raise ValueError(f"{folder} holds no runs")
+    return runs
+
+
+def _lines(status: str, runs: dict[Path, str | None], limit: int) -> Iterator[str]:
+    """Runs that share an error come under it, and each error that is shown gets some room."""
+    by_error = defaultdict(list)
+    for run, error in runs.items():
+        by_error[" ".join(str(error or "").split())].append(run)
+    groups = sorted(by_error.items(), key=lambda group: -len(group[1]))[:limit]
+    each, shown = limit if len(runs) <= limit else limit // len(groups), 0
+    for error, group in groups:
+        if error:
+            yield f"  {error} ({len(group)})"
+        for run in group[:each]:
+            progress = f"  rows: {_rows(run)}" if status in ("unfinished", "running") else ""
+            yield f"{'    ' if error else '  '}{run.resolve().name}{progress}"
+            shown += 1
+    if shown < len(runs):
+        yield f"  and {len(runs) - shown} more; --verbose lists them"
+
+
+def _rows(run: Path) -> int:
+    try:
+        return max((run / PROGRESS_FILE).read_bytes().count(b"\n") - 1, 0)
+    except OSError:
+        return 0

@@ -1,0 +1,105 @@
+"""A process that makes runs on one thread, and that nothing outlives.
+
+It leads a process group, so that whatever a run starts is ended with it, and Ctrl-C reaches only
+its parent. Its standard input is a lifeline: nothing is sent there, and it closes when the parent
+dies. `multiprocessing` could start it neither from a thread nor from one of Dask's daemons.
+"""
+
+import fcntl
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection, Pipe
+from typing import Any
+
+Send = Callable[[Any], None]
+
+_MAIN = "import sys; from fqi.sweep.worker import serve; serve(int(sys.argv[1]))"
+_ONE_THREAD = dict.fromkeys(
+    ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1"
+)
+
+
+class WorkerDied(Exception):
+    """Its message says of what."""
+
+
+class Worker:
+    """The parent's end. The worker sends None for work, the work's messages, then its answer."""
+
+    def __init__(self) -> None:
+        self.pipe, theirs = Pipe()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _MAIN, str(theirs.fileno())],
+                stdin=subprocess.PIPE,
+                pass_fds=[theirs.fileno()],
+                process_group=0,
+                env=os.environ | _ONE_THREAD | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            )
+
+    def send(self, work: Callable[[Send], object]) -> None:
+        with suppress(ConnectionError):  # the next receive reports the death
+            self.pipe.send(work)
+
+    def receive(self) -> Any:
+        try:
+            return self.pipe.recv()
+        except (EOFError, OSError):
+            self.stop()
+            code = self._process.returncode
+            cause = signal.strsignal(-code) if code < 0 else f"exit code {code}"
+            raise WorkerDied(f"its worker died ({cause})") from None
+
+    def send_signal(self, number: int) -> None:
+        """To the worker, and to all that it started."""
+        with suppress(ProcessLookupError, PermissionError):  # macOS has the latter for zombies
+            os.killpg(self._process.pid, number)
+
+    def stop(self, grace_seconds: float = 5) -> None:
+        if self.pipe.closed and self._process.returncode is not None:
+            return
+        self.pipe.close()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(grace_seconds)  # an idle one leaves by itself, flushing its output
+        self.send_signal(signal.SIGKILL)
+        self._process.communicate()
+
+
+def serve(descriptor: int) -> None:
+    """The worker's whole life."""
+    _die_with_parent()
+    pipe = Connection(descriptor)
+    os.set_inheritable(descriptor, False)  # a child that held it would hide this process's death
+    os.register_at_fork(after_in_child=pipe.close)
+
+    def send(message: object) -> None:
+        try:
+            pipe.send(message)
+        except ConnectionError:
+            raise SystemExit from None  # not an Exception, so the run is left unfinished
+
+    with suppress(EOFError, ConnectionError):
+        while True:
+            send(None)
+            send(pipe.recv()(send))
+
+
+def _die_with_parent() -> None:
+    lifeline = os.dup(0)
+    with open(os.devnull) as nothing:  # noqa: PTH123
+        os.dup2(nothing.fileno(), 0)
+
+    def watch() -> None:
+        os.read(lifeline, 1)
+        os.killpg(0, signal.SIGKILL)
+
+    threading.Thread(target=watch, daemon=True).start()
+    if sys.platform == "linux":  # the kernel can do the same, even while a run holds the GIL
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
