@@ -27,7 +27,7 @@ def sweep_seconds(workers: int, iterations: str) -> float:
         return time.perf_counter() - start
 
 
-def main(iterations: str = "200") -> None:
+def main(iterations: str = "120") -> None:
     seconds: dict[int, list[float]] = {1: [], 2: []}
     for workers in (1, 2, 2, 1):
         seconds[workers].append(sweep_seconds(workers, iterations))

@@ -10,6 +10,7 @@ from typing import Any
 
 from fqi.checks import unknown_name
 
+_EXAMPLE = 'write lines such as env = ["cliffwalk", "pendulum"] or seed = 0'
 # A name that starts with a file: my.py:f(x=1), maze.txt(noise=0.1), steps.csv
 _FILE = re.compile(
     r"(?P<path>.+?\.(?:py(?=:)|(?:npz|csv|tsv|txt|map)(?!:)))(?P<rest>(?::[\w.]+)?\s*(?:\(.*\))?)",
@@ -30,7 +31,9 @@ class Config:
         self._actions = {a.dest: a for a in actions if a.option_strings and a.dest != "config"}
         self.settings: dict[str, list[Any]] = {}
         self.options: dict[str, Any] = {}
-        for key, value in _read_toml(path).items():
+        if not (content := _read_toml(path)):
+            raise ValueError(f"{path}: it sets nothing; {_EXAMPLE}")
+        for key, value in content.items():
             try:
                 self._add(key.replace("-", "_"), value)
             except (ValueError, argparse.ArgumentTypeError) as error:
@@ -87,5 +90,4 @@ def _read_toml(path: Path) -> dict[str, Any]:
     except UnicodeDecodeError:
         raise ValueError(f"{path}: it is not UTF-8 text; save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
-        example = 'write lines such as env = ["cliffwalk", "pendulum"] or lr = 0.01'
-        raise ValueError(f"{path}: {error}; {example}") from None
+        raise ValueError(f"{path}: {error}; {_EXAMPLE}") from None

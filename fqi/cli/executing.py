@@ -19,6 +19,7 @@ from fqi.logger import Row, format_row
 from fqi.progress_bar import progress_bar
 from fqi.run_folder import DONE, read_result
 from fqi.sweep import Job, Outcome, run_jobs, source_digest, usable_cores
+from fqi.sweep.job import Report
 from fqi.sweep.locks import is_running
 from fqi.sweep.shards import Shard
 from fqi.sweep.signals import handling
@@ -166,8 +167,20 @@ def _run(jobs: Sequence[Job], options: Options, *, verbose: bool) -> list[Outcom
             with tqdm.external_write_mode() if sys.stdout.isatty() else nullcontext():
                 print(job.folder.name, format_row(message), sep="\n", flush=True)
 
+    def warn(*warning: Any, show: Any = warnings.showwarning) -> None:
+        with tqdm.external_write_mode(sys.stderr):
+            show(*warning)
+
+    with bar, warnings.catch_warnings():
+        warnings.showwarning = warn  # type: ignore[assignment]
+        _perform(jobs, report, options)
+    return outcomes
+
+
+def _perform(jobs: Sequence[Job], report: Report, options: Options) -> None:
+    """Here or on a cluster. SIGTERM and SIGHUP do what Ctrl-C does."""
     interrupt = signal.default_int_handler
-    with bar, handling(signal.SIGTERM, interrupt), handling(signal.SIGHUP, interrupt):
+    with handling(signal.SIGTERM, interrupt), handling(signal.SIGHUP, interrupt):
         if options.scheduler is None:
             run_jobs(jobs, report, workers=options.workers, rerun=options.rerun)
         elif jobs:
@@ -176,4 +189,3 @@ def _run(jobs: Sequence[Job], options: Options, *, verbose: bool) -> list[Outcom
             run_on_cluster(
                 options.scheduler, jobs, report, workers=options.workers, rerun=options.rerun
             )
-    return outcomes

@@ -29,7 +29,7 @@ def test_a_file_says_what_flags_say():
     lines = ["\ufeffent-wt = [0, 1e-2]", "n_steps = 2", "arch = 64", "weight_states_only = true"]
     lines += ["discount = ['none', '0.9']  # a comment", "workers = 3", "shard = '1/2'"]
     flags = "--ent-wt 0 0.01 --n-steps 2 --arch 64 --weight-states-only --discount none 0.9"
-    assert parse("\r\n".join(lines)) == parse("", f"{flags} --workers 3 --shard 1/2")
+    assert parse("\r\n".join(lines)) == parse("n_steps = 9", f"{flags} --workers 3 --shard 1/2")
 
 
 def test_flags_override_the_file():
@@ -87,6 +87,7 @@ def test_the_example(capsys):
         ("workers = 0", "workers: workers must be"),
         ("rerun = true", "rerun: give this on the command line"),
         ("env = 'caf\xe9'", "it is not UTF-8"),
+        ("# empty", "it sets nothing"),
         (None, "No such file"),
     ],
 )

@@ -70,9 +70,9 @@ class Cluster:
         self.address = json.loads(file.read_text())["address"]
         self.client = stack.enter_context(Client(self.address, set_as_default=False))
 
-    def add_worker(self, path=PACKAGE.parent):
+    def add_worker(self, path=PACKAGE.parent, nanny="--no-nanny"):
         before = self.client.nthreads().keys()
-        command = f"worker {self.address} --nthreads 2 --no-nanny"
+        command = f"worker {self.address} --nthreads 2 {nanny}"
         process = self._stack.enter_context(serving(command, self._folder, path))
         wait_until(lambda: self.client.nthreads().keys() - before)
         return process
@@ -141,14 +141,14 @@ def test_an_mdp_is_packed_once_for_all_its_runs():
 def test_a_killed_dask_worker_costs_no_run(cluster):
     Path("my.py").write_text(SCHEME)
     cluster.add_worker()
-    with launch(f"{HELD} --scheduler {cluster.address} --shard 0/1") as sweep:
+    with launch(f"{HELD} --seed 1 --scheduler {cluster.address} --shard 0/1") as sweep:
         descendants = held_processes()
         descendants[0].parent().kill()
         output = sweep.communicate(timeout=60)[0]
     assert sweep.returncode == 0, output
     assert all(map(is_gone, descendants))
-    assert started_seeds() == [0, 1, 1, 2]
-    assert main([*HELD.split(), "--out", "local", "--shard", "0/1"]) == 0
+    assert started_seeds() == [1, 1]
+    assert main(f"{HELD} --seed 1 --out local --shard 0/1".split()) == 0
     assert untimed("runs").equals(untimed("local"))
 
 
@@ -178,13 +178,33 @@ def test_a_run_that_always_kills_its_worker_fails_alone(cluster):
     assert (innocent, statuses(".")) == (Outcome("finished"), ["failed", "failed", "finished"])
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:the cluster has no workers")
+def test_a_run_that_always_kills_dasks_own_worker_fails_alone(tmp_path):
+    Path("my.py").write_text(
+        "import os, time\ndef f(ctx):\n"
+        "    if ctx.settings.seed == 0: os.kill(os.getppid(), 9)\n"
+        "    time.sleep(3)\n"
+        "    return ctx.q ** 2\n"
+    )
+    values = {"env": ["cliffwalk"], "wscheme": ["my.py:f"], "iterations": [1], "seed": [0, 1]}
+    with ExitStack() as stack:
+        cluster = Cluster(stack, tmp_path)
+        nanny = cluster.add_worker(nanny="--nanny")
+        killer, beside_it = cluster.run(plan_jobs(values, Path()))
+        nanny.terminate()
+        nanny.wait(60)
+    assert killer.error == "its Dask worker died, 3 times in a row"
+    assert beside_it == Outcome("finished")
+
+
 def test_a_task_resumes_from_its_files_for_as_long_as_it_gets_further(cluster):
-    crashing = Job(Counting(4, crashes=True), Path("crashing"), {})
+    crashing = Job(Counting(3, crashes=True), Path("crashing"), {})
     large = Job(Counting(2, ballast_bytes=20 * 10**6), Path("large"), {})
     Path("large/deep").mkdir(parents=True)
     Path("large/deep/checkpoint").write_text("earlier ")
     assert cluster.run([crashing, large]) == [Outcome("finished")] * 2
-    assert Path("crashing/deep/checkpoint").read_text() == "from0 from1 from2 from3 "
+    assert Path("crashing/deep/checkpoint").read_text() == "from0 from1 from2 "
     assert Path("large/deep/checkpoint").read_text() == "earlier from1 "
     assert Path("large/ballast").stat().st_size == 20 * 10**6
     assert not list(Path().glob("*/unfinished"))

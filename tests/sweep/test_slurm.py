@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import signal
 import subprocess
 from pathlib import Path
 
@@ -12,7 +13,7 @@ import pytest
 
 from fqi.cli import main
 
-from watching import HELD, SCHEME, held_processes, launch, started_seeds, statuses
+from watching import HELD, SCHEME, held_processes, launch, started_seeds, statuses, wait_until
 
 pytestmark = pytest.mark.usefixtures("slurm")
 
@@ -53,6 +54,7 @@ def install(name, script):
 
 @pytest.fixture
 def slurm(in_tmp_path, monkeypatch):
+    monkeypatch.setattr(dask.config, "PATH", str(in_tmp_path))  # dask-jobqueue writes a file there
     Path("bin").mkdir()
     install("sbatch", SBATCH)
     install("scancel", 'echo "$1" >> cancelled; kill "$1"')
@@ -103,11 +105,26 @@ def test_what_is_missing_is_named(capsys, monkeypatch):
     assert "needs sbatch" in refusal(capsys)
 
 
-def test_a_refusal_by_slurm_is_passed_on():
-    install("sbatch", "echo invalid partition >&2; exit 1")
+def launch_two_jobs():
     Path("dask.yaml").write_text("jobqueue: {slurm: {scheduler-options: {host: 127.0.0.1}}}")
     command = "sweep --env cliffwalk --scheduler slurm --workers 2"
-    sweep = launch(command, env=os.environ | {"DASK_CONFIG": "dask.yaml"})
+    return launch(command, env=os.environ | {"DASK_CONFIG": "dask.yaml"})
+
+
+def test_ctrl_c_cancels_the_jobs_that_slurm_took():
+    install("sbatch", "mkdir taken 2>&- && echo 41 && exit; echo too many jobs >&2; exit 1")
+    install("scancel", 'echo "$1" >> cancelled')
+    with launch_two_jobs() as sweep:
+        assert any("Slurm refused some of the jobs: too many jobs" in line for line in sweep.stdout)
+        wait_until(Path("taken").exists)
+        sweep.send_signal(signal.SIGINT)
+        assert "Traceback" not in sweep.communicate(timeout=60)[0]
+    assert (sweep.returncode, Path("cancelled").read_text()) == (130, "41\n")
+
+
+def test_a_refusal_by_slurm_is_passed_on():
+    install("sbatch", "echo invalid partition >&2; exit 1")
+    sweep = launch_two_jobs()
     output = sweep.communicate(timeout=60)[0]
     assert output.splitlines()[-1] == "error: Slurm refused a job: invalid partition"
     assert "Traceback" not in output

@@ -2,6 +2,7 @@
 
 import logging
 import resource
+import signal
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
@@ -37,8 +38,10 @@ def _connected(scheduler: str, workers: int) -> Iterator[tuple[Client, Callable[
     with ExitStack() as stack:
         upkeep: Callable[[], None] = lambda: None  # noqa: E731
         if scheduler == "slurm":
+            on_ctrl_c = signal.getsignal(signal.SIGINT)
             from fqi.sweep.cluster.slurm import slurm_cluster
 
+            signal.signal(signal.SIGINT, on_ctrl_c)  # dask-jobqueue's import makes it exit with 0
             scheduler, upkeep = stack.enter_context(slurm_cluster(workers))
         client = stack.enter_context(_client(scheduler))
         for problem in client.run(make_entry(), on_error="ignore").values():

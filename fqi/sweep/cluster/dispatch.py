@@ -56,6 +56,7 @@ class Dispatcher:
         self._client, self._report, self._rerun = client, report, rerun
         self._waiting = deque(jobs)
         self._runs: list[_Run] = []
+        self._has_warned = False
         self._entry, self._packer = make_entry(), Packer()
         for job in jobs:  # reads what plugins import, before anyone can edit it
             self._packer.pack(job.task)
@@ -81,8 +82,9 @@ class Dispatcher:
 
     def _count_threads(self) -> int:
         threads: int = sum(self._ask(self._client.nthreads).values())
-        if not threads:
+        if not (threads or self._has_warned):
             warnings.warn("the cluster has no workers now; waiting for some", stacklevel=1)
+            self._has_warned = True
         return threads
 
     def _fill(self, room: int) -> None:

@@ -24,6 +24,7 @@ def slurm_cluster(workers: int) -> Iterator[tuple[str, Callable[[], None]]]:
         raise ValueError("--scheduler slurm needs sbatch; run this on the cluster's login node")
     options = _options()
     refusals: list[str] = []
+    announced: set[str] = set()
     try:
         cluster = SLURMCluster(job_cls=_noting_refusals(refusals), **options)
     except (OSError, RuntimeError, TypeError, ValueError) as error:
@@ -34,8 +35,9 @@ def slurm_cluster(workers: int) -> Iterator[tuple[str, Callable[[], None]]]:
         cluster.scale(jobs=jobs)
         if len(refusals) >= jobs:
             raise ValueError(f"Slurm refused a job: {refusals[-1]}")
-        if refusals:
-            warnings.warn(f"Slurm refused some of the jobs: {refusals[-1]}", stacklevel=1)
+        for refusal in set(refusals) - announced:
+            warnings.warn(f"Slurm refused some of the jobs: {refusal}", stacklevel=1)
+            announced.add(refusal)
 
     with cluster:
         yield cluster.scheduler_address, upkeep
