@@ -4,6 +4,9 @@ import re
 from collections.abc import Sequence
 from itertools import pairwise
 
+from fqi.checks import unknown_name
+from fqi.registry import Registry
+
 MAX_PARAMETERS = 10**8
 MAX_HIDDEN_UNITS = 10**5
 
@@ -18,6 +21,13 @@ def parse_widths(name: str) -> tuple[int, ...] | None:
             f"arch {name!r}: widths must be at least 1, and {MAX_HIDDEN_UNITS:,} in all"
         )
     return hidden
+
+
+def check_arch_name(name: str, words: Sequence[str], plugins: Registry) -> None:
+    """Refuse a name that is no widths and none of `words`, unless it may be a plugin's."""
+    if ":" not in name and name.partition("(")[0].strip() not in plugins.entry_points():
+        error = unknown_name("arch", name, [*words, "64x64", *plugins.entry_points()])
+        raise ValueError(f"{error} (any widths will do, and so will my.py:Net)")
 
 
 def check_size(name: str, widths: Sequence[int]) -> None:

@@ -7,9 +7,16 @@ from collections.abc import Sequence
 
 import fqi
 from fqi.checks import unknown_name
-from fqi.cli import deep, listing, reproduce, solve, sweep
+from fqi.cli import deep, listing, reproduce, solve, status, sweep
 
-_COMMANDS = {"sweep": sweep, "deep": deep, "solve": solve, "reproduce": reproduce, "list": listing}
+_COMMANDS = {
+    "sweep": sweep,
+    "deep": deep,
+    "status": status,
+    "solve": solve,
+    "reproduce": reproduce,
+    "list": listing,
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -29,7 +36,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        hint = "; the same command goes on from the finished runs" if name == "sweep" else ""
+        resumes = name in ("sweep", "deep", "reproduce") and rest[:1] != ["play"]
+        hint = "; the same command goes on from what is done" if resumes else ""
         print(f"interrupted{hint}", file=sys.stderr)
         return 130
 

@@ -32,10 +32,12 @@ def _train(agent: str, arguments: Sequence[str]) -> int:
     options, tensorboard = take_options(values), values.pop("tensorboard")
     if tensorboard:
         require_extra("tensorboard", "tensorboard")
-    cores = options.workers
-    jobs = plan_deep_jobs(agent, values, options.out, local_cores=cores, tensorboard=tensorboard)
+    out, cores = options.out, None if options.scheduler else options.workers
+    with parser.blaming_config():
+        jobs = plan_deep_jobs(agent, values, out, local_cores=cores, tensorboard=tensorboard)
     code = execute(jobs, options)
-    summarise(options.out)
+    if options.makes_all:
+        summarise(out)
     return code
 
 

@@ -9,11 +9,10 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from fqi.checks import unknown_name
 from fqi.deep.problems import Problem
 from fqi.networks import NatureConvolutions, StateLinear
 from fqi.registry import Part, Registry
-from fqi.widths import check_size, parse_widths
+from fqi.widths import check_arch_name, check_size, parse_widths
 
 Linear = Callable[[int, int], nn.Module]
 Arch = str | Part  # "cnn", widths, or a user's module
@@ -29,10 +28,7 @@ def resolve_arch(wanted: object) -> Arch:
             return name
         if hidden := parse_widths(name):
             return "x".join(map(str, hidden))
-        installed = _BODIES.entry_points()
-        if ":" not in name and name.partition("(")[0].strip() not in installed:
-            error = unknown_name("arch", name, ["cnn", "64x64", *installed])
-            raise ValueError(f"{error} (any widths will do, and so will my.py:Body)")
+        check_arch_name(name, ["cnn"], _BODIES)
     return _BODIES.resolve(wanted)
 
 

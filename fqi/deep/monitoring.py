@@ -57,13 +57,15 @@ class Monitor:
         elif env_steps >= settings.steps or self.tracker.has_reached(settings.stop_return):
             self.status = "finished"
         evaluate = self.status == "finished" or self._passed(settings.eval_period_steps)
-        if self.status or evaluate or self._passed(self._log_period):
+        if logs := self.status or evaluate or self._passed(self._log_period):
             self._log(evaluate=evaluate and not overflowed)
         if self._keeper and (self.status or self._passed(settings.checkpoint_period_steps)):
             self._keeper.keep(self._agent, env_steps)
             if not self.status:
                 state = {"tracker": self.tracker.get_state(), "resumes": self._resumes}
                 self._keeper.keep_for_resuming(self._agent, env_steps, state | {"rows": self.rows})
+        if logs:
+            self._on_row(self.rows[-1])  # last, as a cluster then sends the folder's files home
         self._last_look = env_steps
 
     def _passed(self, period: int) -> bool:
@@ -82,7 +84,7 @@ class Monitor:
         row |= {"diverged": self.status == "diverged", "resumes": self._resumes}
         for name in row.keys() & recorded.keys():
             raise ValueError(f"the log already has a column {name!r}; choose another name")
-        self._on_row(self._write(row | recorded))
+        self._write(row | recorded)
         if self._keeper and self.status != "diverged":
             self._keeper.keep_if_best(self._agent, env_steps, float(row["returns"]))
         self._last_row = env_steps, time.perf_counter()
@@ -106,8 +108,7 @@ class Monitor:
             steps = play(self._agent, envs, problem.action_space, settings.eval_epsilon, rng)
             return {"returns_eval": sum(step.score[0] for step in games(steps, count)) / count}
 
-    def _write(self, row: Mapping[str, Any]) -> Row:
+    def _write(self, row: Mapping[str, Any]) -> None:
         for name, value in row.items():
             self._logger.record_tabular(name, value)
         self.rows.append(self._logger.dump_tabular())
-        return self.rows[-1]

@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fqi.checks import unknown_name
 from fqi.mdp import MDP
 from fqi.registry import Part, Registry
-from fqi.widths import check_size, parse_widths
+from fqi.widths import check_arch_name, check_size, parse_widths
 
 # A torch state dict in NumPy: "0.weight" (outputs, inputs), "0.bias", "2.weight", ...
 Parameters = dict[str, NDArray[Any]]
@@ -61,9 +60,6 @@ def parse_architecture(wanted: object) -> Architecture:
             return Architecture(name)
         if hidden := parse_widths(name):
             return Architecture("x".join(map(str, hidden)), hidden)
-        installed = NETWORKS.entry_points()
-        if ":" not in name and name.partition("(")[0].strip() not in installed:
-            error = unknown_name("arch", name, ["tabular", "linear", "64x64", *installed])
-            raise ValueError(f"{error} (any widths will do, and so will my.py:Net)")
+        check_arch_name(name, ["tabular", "linear"], NETWORKS)
     part = NETWORKS.resolve(wanted)
     return Architecture(part.name, module=part)

@@ -1,9 +1,10 @@
 """Deep runs as the jobs of a sweep. Importing this imports torch."""
 
 import functools
+import itertools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from fqi.envs import ENVIRONMENTS
 from fqi.envs.features import FEATURES
 from fqi.logger import DEBUG_FILE, EVENTS_FILE, PROGRESS_FILE, Logger, Row
 from fqi.registry import Part
-from fqi.sweep.grid import combinations
+from fqi.sweep.grid import split_product
 from fqi.sweep.job import Job
 from fqi.sweep.naming import Identity, identify, identify_source, name_run
 
@@ -63,25 +64,24 @@ def plan_deep_jobs(
     devices cannot be checked from here.
     """
     cache: Cache = {}
-    identify_env = functools.cache(_identify_env)
-    plans, replay_bytes = {}, 0
-    for given in (grid := combinations(values)):
-        plan = make_plan(agent, given, cache)
-        if given.get("seed") == grid[0].get("seed"):
-            replay_bytes = max(replay_bytes, try_agent(plan))
-        env = identify_env(plan.values["env"], plan.problem.mdp is not None)
-        name, params = _describe(plan, env)
-        plans[name] = plan, params
-    _warn_of_idle([plan for plan, _ in plans.values()], values)
+    seeds, others = split_product(values)
+    plans = [make_plan(agent, given, cache) for given in others]
+    replay_bytes = max(map(try_agent, plans))
+    _warn_of_idle(plans, values)
+    identify_env, runs = functools.cache(_identify_env), {}
+    for seed, unseeded in itertools.product(seeds or [plans[0].values["seed"]], plans):
+        plan = replace(unseeded, values=unseeded.values | {"seed": seed})
+        name, params = _describe(plan, identify_env(plan.values["env"], bool(plan.problem.mdp)))
+        runs[out / name] = plan, params
     cores = 1
     if local_cores:
-        check_memory(replay_bytes, min(len(plans), local_cores))
-        for device in {plan.values["device"] for plan, _ in plans.values()}:
+        check_memory(replay_bytes, min(len(runs), local_cores))
+        for device in {plan.values["device"] for plan in plans}:
             checked_device(device)
-        cores = max(1, local_cores // len(plans))
+        cores = max(1, local_cores // len(runs))
     return [
-        Job(DeepTask(plan, cores, tensorboard), out / name, params)
-        for name, (plan, params) in plans.items()
+        Job(DeepTask(plan, cores, tensorboard), folder, params)
+        for folder, (plan, params) in runs.items()
     ]
 
 
