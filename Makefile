@@ -33,6 +33,7 @@ lint: build $(TEST_EXTRAS)
 bench: build .venv/extra-atari .venv/extra-benchmarks
 	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks.solving
+	$(BIN)/python -m benchmarks.deep
 
 .venv/tools: constraints.txt
 	@$(PYTHON) -c "import sys; sys.version_info >= (3, 11) or sys.exit(\

@@ -43,7 +43,7 @@ class Parcel:
 
 
 class Packer:
-    """Packs a sweep's tasks. `pieces` has each MDP and large array once, by its digest."""
+    """Packs a sweep's tasks. `pieces` has each MDP, large array and large file once, by its digest."""
 
     def __init__(self) -> None:
         self.pieces: dict[str, bytes] = {}
@@ -57,7 +57,7 @@ class Packer:
 
         class Pickler(pickle.Pickler):
             def persistent_id(self, thing: object) -> str | None:
-                if isinstance(thing, SourceFile):
+                if isinstance(thing, SourceFile) and thing.path.suffix == ".py":
                     neighbours.update(neighbours_of(thing))
                 elif _is_large(thing):
                     digests[digest := digest_of(thing)] = None
@@ -81,6 +81,8 @@ class Packer:
 
 
 def _is_large(thing: object) -> bool:
+    if isinstance(thing, bytes):
+        return len(thing) > _LARGE_BYTES
     return isinstance(thing, MDP) or (isinstance(thing, np.ndarray) and thing.nbytes > _LARGE_BYTES)
 
 

@@ -1,0 +1,196 @@
+"""Deep runs as jobs: their names, their checkpoints, and resuming. No worker is started."""
+
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+from fqi import deep
+from fqi.deep import keeping
+from fqi.deep.checkpoints import read_checkpoint
+from fqi.sweep.deep import plan_deep_jobs
+
+from agents import corridor, untimed
+from examples import SAMPLES
+
+pytestmark = pytest.mark.usefixtures("in_tmp_path")
+
+QUICK = {"arch": "8", "steps": 400, "log_period_steps": 40, "checkpoint_period_steps": 100}
+
+
+def jobs(agent="dqn", **values):
+    if not Path("corridor.npz").exists():
+        corridor().save("corridor.npz")
+    listed = {k: x if isinstance(x, list) else [x] for k, x in values.items()}
+    values = {"env": ["corridor.npz"]} | listed
+    return plan_deep_jobs(agent, values, Path(), local_cores=2, tensorboard=True)
+
+
+def names(agent="dqn", **values):
+    return [job.folder.name for job in jobs(agent, **values)]
+
+
+def perform(job, stop_at=None, rerun=False):
+    """The steps of the rows that this attempt logged."""
+    steps = []
+
+    def on_row(row):
+        steps.append(row["env_steps"])
+        if row["env_steps"] == stop_at:
+            raise KeyboardInterrupt
+
+    try:
+        assert pickle.loads(pickle.dumps(job)).perform(on_row, rerun=rerun).error is None
+    except KeyboardInterrupt:
+        assert stop_at
+    return steps
+
+
+def test_folder_names_never_change():
+    assert names("rainbow", env="cliffwalk", lr=0.01, seed=[0, 1]) == ["NAME0", "NAME1"]
+
+
+def test_spellings_of_one_run_share_a_folder():
+    plain = names(double=True)
+    assert names("dqn(double=True)") == names(double=True, arch="128X128", lr=0.001) == plain
+    assert len(names(head=["scalar", "c51"], atoms=[11, 21])) == 3
+    with pytest.warns(UserWarning, match="atoms changes nothing here; it is for --head c51 or"):
+        assert names(double=True, atoms=[11, 21]) == plain
+
+
+def test_files_count_by_their_content():
+    def after_writing(action):
+        np.savez("demo.npz", observations=[0, 1], actions=[action], lengths=[1])
+        return jobs("a2c", demonstrations="demo.npz")[0]
+
+    first, second = after_writing(0), after_writing(1)
+    assert first.folder != second.folder
+    Path("demo.npz").unlink()
+    assert first.task.plan.inputs["demonstrations"].code.startswith(b"PK")
+
+
+def test_runs_on_images_share_the_cores():
+    assert [job.task.cores for job in jobs() + jobs(seed=[0, 1, 2])] == [2, 1, 1, 1]
+
+
+def test_periodic_and_best_checkpoints():
+    (job,) = jobs(**QUICK, warmup_steps=40, epsilon_steps=200)
+    perform(job)
+    log = pd.read_csv(job.folder / "progress.csv")
+    best = log.loc[log.returns.idxmax()]
+    assert sorted(path.name for path in (job.folder / "checkpoints").iterdir()) == [
+        f"best-{best.returns:+.3f}-step-{best.env_steps:.0f}.pt",
+        *(f"step-0000000{steps}.pt" for steps in (100, 200, 300, 400)),
+    ]
+    assert not (job.folder / "resume.pt").exists()
+    agent = deep.load(job.folder / "checkpoints/step-0000000400.pt")
+    error = agent.q_values(np.arange(4)) - job.task.plan.problem.oracle.q_star
+    assert error.mean() == pytest.approx(log.q_bias.iloc[-1])
+
+
+def test_the_first_mean_is_saved_as_the_best():
+    (job,) = jobs(steps=40, log_period_steps=40)
+    perform(job)
+    assert len(list(job.folder.glob("checkpoints/best-*-step-40.pt"))) == 1
+
+
+@pytest.mark.parametrize(("agent", "settings"), [("rainbow", {"warmup_steps": 80}), ("a2c", {})])
+def test_a_run_resumes_from_its_last_checkpoint(agent, settings):
+    (job,) = jobs(agent, **QUICK, **settings, num_envs=4)
+    perform(job, stop_at=280)
+    before = pd.read_csv(job.folder / "progress.csv")
+    with (job.folder / "progress.csv").open("a") as log:
+        log.write("320,1")  # as if it had been cut off in mid-row
+    assert perform(job) == [240, 280, 320, 360, 400]
+    log = pd.read_csv(job.folder / "progress.csv")
+    assert list(log.env_steps) == list(range(40, 401, 40))
+    assert list(log.resumes) == [0] * 5 + [1] * 5
+    assert log.episodes.is_monotonic_increasing
+    pd.testing.assert_frame_equal(log[before.columns][:5], before[:5])
+    state = read_checkpoint(job.folder / "checkpoints/step-0000000400.pt")["state"]
+    updates = 81 if agent == "rainbow" else 20  # as many as without the interruption
+    assert state["optimizer"]["state"][0]["step"] == updates
+
+
+def test_a_replay_too_large_to_save_is_filled_again(monkeypatch):
+    monkeypatch.setattr(keeping, "_LARGEST_SAVED_REPLAY", 0)
+    (job,) = jobs(**QUICK, warmup_steps=80)
+    perform(job, stop_at=280)
+    perform(job)
+    assert pd.read_csv(job.folder / "progress.csv").updates.iloc[-1] == 2 * 31
+
+
+def test_a_rerun_starts_afresh_and_gives_the_same_log():
+    (job,) = jobs(**QUICK, warmup_steps=80)
+    perform(job)
+    first = pd.read_csv(job.folder / "progress.csv")
+    (job.folder / "result.json").unlink()
+    perform(job, stop_at=280)
+    assert perform(job, rerun=True)[0] == 40
+    pd.testing.assert_frame_equal(untimed(pd.read_csv(job.folder / "progress.csv")), untimed(first))
+
+
+def test_a_damaged_resume_file_fails_the_run_and_loses_nothing():
+    (job,) = jobs(**QUICK)
+    perform(job, stop_at=280)
+    (job.folder / "resume.pt").write_bytes(b"PK")
+    assert "it is damaged, or not a checkpoint; delete it" in job.perform(print, rerun=False).error
+    assert len(pd.read_csv(job.folder / "progress.csv")) == 7
+
+
+def flipped(content):
+    middle = content.index(b"data/0") + 120
+    return content[:middle] + bytes([content[middle] ^ 1]) + content[middle + 1 :]
+
+
+@pytest.mark.parametrize("damage", [lambda x: b"", lambda x: x[:-99], lambda x: x[99:], flipped])
+def test_a_damaged_checkpoint_gets_a_clear_message(damage):
+    Path("bad.pt").write_bytes(damage((SAMPLES / "checkpoint_v1.pt").read_bytes()))
+    with pytest.raises(ValueError, match=r"bad\.pt: it is damaged, or not a checkpoint"):
+        deep.load("bad.pt")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ({"weight": torch.ones(1)}, "not one of fqi's checkpoints"),
+        ({"path": Path()}, "holds Python objects"),
+        ({"format_version": 2}, "upgrade fqi"),
+    ],
+)
+def test_other_torch_files_are_refused(content, message):
+    torch.save(content, "other.pt")
+    with pytest.raises(ValueError, match=message):
+        deep.load("other.pt")
+
+
+def test_a_checkpoint_runs_the_code_that_it_names_only_if_trusted():
+    Path("my.py").write_text(
+        "import fqi\nopen('ran', 'w').close()\nmake = lambda: fqi.load_mdp('cliffwalk')"
+    )
+    content = read_checkpoint(SAMPLES / "checkpoint_v1.pt")
+    content["settings"]["env"] = "my.py:make"
+    torch.save(content, "theirs.pt")
+    with pytest.raises(ValueError, match="if you trust it"):
+        deep.load("theirs.pt")
+    assert deep.load("theirs.pt", env="cliffwalk").network
+    assert not Path("ran").exists()
+    assert deep.load("theirs.pt", trust=True).network
+
+
+def test_a_checkpoint_of_version_1_loads():
+    agent = deep.load(SAMPLES / "checkpoint_v1.pt")
+    q = agent.q_values(agent._ctx.mdp.features[:1])
+    assert q[0].tolist() == pytest.approx(QVALUES, rel=1e-4)
+    with pytest.raises(ValueError, match="does not fit this agent and environment"):
+        deep.load(SAMPLES / "checkpoint_v1.pt", env="grid16onehot")
+
+
+def test_state_that_no_checkpoint_can_hold_is_refused_before_the_run():
+    agent = "class A:\n def __init__(s, ctx): pass\n act = learn = set_state = print\n"
+    Path("my.py").write_text(agent + " def get_state(s): return {'seen': {1, 2}}")
+    with pytest.raises(ValueError, match="a checkpoint cannot hold a set"):
+        jobs("my.py:A")
