@@ -6,7 +6,9 @@ import re
 import pytest
 
 import fqi
+from fqi import deep
 from fqi.cli.listing import SECTIONS
+from fqi.deep.catalog import AGENTS
 
 from examples import ROOT
 
@@ -57,6 +59,18 @@ def test_every_name_is_documented():
     parts = [name for registry in SECTIONS.values() for name in registry.builtins]
     assert [name for name in parts if f"`{name}" not in manual] == []
     assert [name for name in fqi.__all__ if f"fqi.{name}" not in manual] == []
+
+
+@pytest.mark.parametrize("agent", AGENTS.builtins)
+def test_every_setting_and_column_of_an_agent_is_documented(agent):
+    early = {} if agent == "a2c" else {"warmup_steps": 0}
+    result = deep.run(agent, env="cliffwalk", arch="4", steps=256, log_period_steps=256, **early)
+    ctx, manual = result.agent._ctx, text("deep") + text("agents")
+    flags = ["--" + field.name.replace("_", "-") for field in dataclasses.fields(ctx.settings)]
+    members = [name for name in dir(ctx) if not name.startswith("_")]
+    names = [*flags, *result.progress, *members, *(f"fqi.deep.{name}" for name in deep.__all__)]
+    assert [name for name in names if not re.search(f"`{name}[`( ]", manual)] == []
+    assert [name for name in fqi.losses.__all__ if f"`{name}`" not in text("python")] == []
 
 
 def test_every_member_of_the_context_is_documented():
