@@ -1,5 +1,44 @@
-"""Reading run folders, and summing them up in tables and figures."""
+"""Reading run folders, and summing them up in tables and figures. See docs/analysis.md."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
 
 from fqi.analysis.loading import load_results
 
-__all__ = ["load_results"]
+if TYPE_CHECKING:
+    from fqi.analysis.aggregates import Average, aggregate, paired_differences
+    from fqi.analysis.comparisons import plot_comparison, plot_scatter
+    from fqi.analysis.curves import plot_curves, plot_error_split
+    from fqi.analysis.heatmaps import animate_grids, draw_grids, plot_grid
+    from fqi.analysis.panels import draw_panels
+    from fqi.analysis.saving import write_figure
+
+__all__ = [
+    "Average",
+    "aggregate",
+    "animate_grids",
+    "draw_grids",
+    "draw_panels",
+    "load_results",
+    "paired_differences",
+    "plot_comparison",
+    "plot_curves",
+    "plot_error_split",
+    "plot_grid",
+    "plot_scatter",
+    "write_figure",
+]
+
+_MODULES = ("aggregates", "saving", "curves", "comparisons", "panels", "heatmaps")
+
+
+def __getattr__(name: str) -> Any:
+    """Load pandas and matplotlib on first use."""
+    for module in _MODULES if name in __all__ else ():
+        if found := getattr(importlib.import_module(f"{__name__}.{module}"), name, None):
+            return found
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,82 +1,142 @@
-"""Which runs differ only in their seed, and the shortest way to tell the groups apart."""
+"""Which runs differ only in their seed and environment, and how to tell the groups apart.
+
+Runs with different settings are never put together unless the caller pools those settings.
+"""
 
 import re
-from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
-from fqi.analysis.loading import Run
-from fqi.run_folder import DIGEST_SUFFIX, DONE
+import pandas as pd
 
-_ALWAYS_SHOWN = ("env", "wscheme")
+from fqi.analysis.columns import check_name, setting_names
+from fqi.analysis.finding import UNKNOWN
+from fqi.run_folder import DIGEST_SUFFIX
+
+Names = str | Sequence[str]
+
+MISHAPS = ("diverged", "failed", "unfinished")
+FITTED, DEEP, OTHER = "fitted", "deep", "other"
+
+_OF_THE_ENV = ("discount", "horizon")  # unless they vary within one
+# These change no result: ours only add to the logs, and other loggers' name a single run.
+_IDLE = re.compile(
+    r"diagnostic|log_proj_qstar|snapshot_every|(.*\.)?(seed|exp_name|exp_id|unique_id|log_dir)"
+)
 
 
 @dataclass(frozen=True)
-class Group:
-    """The seeds of one configuration. `labels` has env, wscheme, and what varies within an env.
+class Grouping:
+    """`runs` has a row per run, under its name, with each setting as text; "" if it has none.
 
-    `repeats` are runs of a seed that is already in `runs`, asked for in other words, as with
-    `--discount` at the MDP's own. They are no further evidence.
+    The `named` settings were asked for. The `further` ones are needed to tell the runs apart.
     """
 
-    labels: dict[str, str]
-    runs: list[Run]
-    repeats: list[Run]
+    runs: pd.DataFrame
+    settings: list[str]
+    named: list[str]
+    further: list[str]
+    pooled: list[str]
 
-    def count(self, status: str) -> int:
-        return sum(run.result["status"] == status for run in self.runs)
+    @property
+    def keys(self) -> list[str]:
+        return [*self.named, *self.further]
+
+    def split(self, names: Sequence[str]) -> Iterator[tuple[tuple[str, ...], "Grouping"]]:
+        """Each combination of these settings with its runs, in natural order."""
+        parts = list(self.runs.groupby(list(names), sort=False)) if names else [((), self.runs)]
+        for key, runs in sorted(parts, key=lambda part: [natural(label) for label in part[0]]):
+            yield key, replace(self, runs=runs)
+
+    def only(self, runs: pd.Series) -> "Grouping":
+        """The runs for which `runs` is true."""
+        return replace(self, runs=self.runs[runs])
+
+    def varying(self) -> list[str]:
+        """The settings that vary among the runs of one agent on one environment."""
+        within = ["env", "agent"]
+        return [name for name in self.settings if _splits(self.runs, within, name)]
+
+    def mishaps(self) -> dict[str, int]:
+        statuses = self.runs.status.tolist()
+        return {status: statuses.count(status) for status in MISHAPS}
+
+    def kinds(self) -> pd.Series:
+        """Whether each run is FITTED, DEEP or an OTHER logger's."""
+        ours = self.runs.agent.eq("fqi").map({True: FITTED, False: DEEP})
+        return ours.where(self.runs.status != UNKNOWN, OTHER)
 
 
-def group_runs(runs: Sequence[Run]) -> list[Group]:
-    """Group the runs, in the natural order of their labels."""
-    names = dict.fromkeys([*_ALWAYS_SHOWN, *(name for run in runs for name in run.params)])
-    labels = {
-        name: _labels(runs, name)
-        for name in names
-        if name != "seed" and not name.endswith(DIGEST_SUFFIX)
-    }
-    envs = labels["env"]
-    shown = [
-        name
-        for name, values in labels.items()
-        if name in _ALWAYS_SHOWN or len(set(zip(envs, values, strict=True))) > len(set(envs))
+def group_runs(results: pd.DataFrame, named: Names = (), pool: Names = ()) -> Grouping:
+    """Group by the `named` columns, and by any other setting that differs and is not in `pool`."""
+    given = [name for name in setting_names(results) if not name.endswith(DIGEST_SUFFIX)]
+    named, pool = as_list(named), as_list(pool)
+    derived = [name for name in named if name in results and name not in given]
+    for name in (*named, *pool):
+        check_name("setting", name, [*given, *derived, "env", "seed", "agent"])
+    for name in derived:
+        if (results.groupby("run")[name].nunique() > 1).any():
+            raise ValueError(f"{name!r} changes within a run, so it is no setting to group by")
+    runs = label_runs(results, [*given, *derived])
+    settings = [
+        name for name in given if name not in ("env", "agent") and not _IDLE.fullmatch(name)
     ]
-    members = defaultdict(list)
-    for i, run in enumerate(runs):
-        members[tuple(labels[name][i] for name in shown)].append(run)
-    return [
-        Group(dict(zip(shown, key, strict=True)), *_one_per_seed(members[key]))
-        for key in sorted(members, key=lambda key: [_natural(label) for label in key])
-    ]
+    pooled = [name for name in pool if name not in (*named, "env", "seed")]
+    further: list[str] = []
+    for name in ["agent", *settings]:
+        known = [*named, *pooled, *further] + ["env"] * (name in _OF_THE_ENV)
+        if _splits(runs, list(dict.fromkeys(known)), name):
+            further.append(name)
+    return Grouping(runs, settings, named, further, pooled)
 
 
-def _one_per_seed(runs: Sequence[Run]) -> tuple[list[Run], list[Run]]:
-    """A run for each seed, one that came to its end if there is any; and the others."""
-    chosen: dict[object, Run] = {}
-    for run in runs:
-        seed = run.params.get("seed", run.name)
-        if seed not in chosen or chosen[seed].result["status"] not in DONE:
-            chosen[seed] = run
-    names = {run.name for run in chosen.values()}
-    return list(chosen.values()), [run for run in runs if run.name not in names]
+def as_list(names: Names) -> list[str]:
+    return [names] if isinstance(names, str) else list(dict.fromkeys(names))
 
 
-def _labels(runs: Sequence[Run], name: str) -> list[str]:
+def label_runs(results: pd.DataFrame, names: Sequence[str]) -> pd.DataFrame:
+    """A row per run with these columns as text, and always status, env, agent and seed."""
+    first = results[~results.run.duplicated()].set_index("run", drop=False).rename_axis(None)
+    labels = {name: _labels(first, name) for name in ["status", "env", "agent", "seed", *names]}
+    runs = pd.DataFrame(labels, index=first.index, dtype=object)
+    runs.loc[(runs.agent == "") & (runs.status != UNKNOWN), "agent"] = "fqi"
+    runs["seed"] = runs.seed.where(runs.seed != "", first.run)  # then each run is its own
+    return runs
+
+
+def as_text(value: object) -> str:
+    """A setting as it would be typed. Gaps make floats of a column's integers, so 1.0 is "1"."""
+    if value is None or value != value:
+        return ""
+    return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
+
+
+def natural(label: str) -> list[str | float]:
+    """A sort key that puts 4x4 before 16x16."""
+    pieces = re.split(r"((?:^-)?[0-9]+(?:\.[0-9]+)?(?:e[-+]?[0-9]+)?)", label)
+    return [float(piece) if i % 2 else piece for i, piece in enumerate(pieces)]
+
+
+def _splits(runs: pd.DataFrame, known: list[str], name: str) -> bool:
+    """Whether runs that agree on the `known` settings differ in this one."""
+    if name in known or runs[name].nunique() == 1:
+        return False
+    if not known:
+        return True
+    return bool(runs.duplicated(known).sum() > runs.duplicated([*known, name]).sum())
+
+
+def _labels(first: pd.DataFrame, name: str) -> list[str]:
     """A setting in each run. A file loses its folders, and gains its digest if it has a twin."""
-    files = []
-    for run in runs:
-        label, digest = str(run.params.get(name, "")), run.params.get(name + DIGEST_SUFFIX)
-        files.append((re.sub(r"^.*/(?=[^/]*\.(py:|\w+$))", "", label) if digest else label, digest))
-    versions = defaultdict(set)
-    for label, digest in files:
-        versions[label].add(digest)
+    labels = list(map(as_text, first[name].tolist())) if name in first else [""] * len(first)
+    if name + DIGEST_SUFFIX not in first:
+        return labels
+    files = [
+        (re.sub(r"^.*/(?=[^/]*\.(py:|\w+$))", "", label) if digest else label, digest)
+        for label, digest in zip(labels, map(as_text, first[name + DIGEST_SUFFIX]), strict=True)
+    ]
+    versions = [label for label, _ in set(files)]
     return [
-        f"{label}@{digest[:6]}" if digest and len(versions[label]) > 1 else label
+        f"{label}@{digest[:6]}" if digest and versions.count(label) > 1 else label
         for label, digest in files
     ]
-
-
-def _natural(label: str) -> list[str | float]:
-    """A sort key that puts 4x4 before 16x16."""
-    pieces = re.split(r"([0-9]+(?:\.[0-9]+)?(?:e-?[0-9]+)?)", label)
-    return [float(piece) if i % 2 else piece for i, piece in enumerate(pieces)]

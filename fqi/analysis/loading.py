@@ -1,67 +1,47 @@
 """Run folders as one tidy table."""
 
-import io
 import os
-import warnings
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from fqi.analysis.finding import Run, find_runs
 from fqi.logger import PROGRESS_FILE
-from fqi.run_folder import PARAMS_FILE, read_json, read_result
 
 if TYPE_CHECKING:
     import pandas as pd
 
-
-@dataclass(frozen=True)
-class Run:
-    """One folder's contents."""
-
-    name: str
-    params: dict[str, Any]
-    result: dict[str, Any]
-    progress: "pd.DataFrame"
+_OURS = ("run", "status", "step")
 
 
 def load_results(folder: str | os.PathLike[str]) -> "pd.DataFrame":
-    """A row per logged iteration of each run in `folder`: `run`, `status`, settings, log columns.
+    """A row per logged row of each run under `folder`: run, status, settings, step, log columns.
 
     A run that logged nothing gets one row of gaps, so that it is still counted. A log column
     that has a setting's name gets `_logged` after it.
     """
+    return read_results(find_runs(Path(folder).expanduser()))
+
+
+def read_results(runs: Sequence[Run], columns: Collection[str] | None = None) -> "pd.DataFrame":
+    """The table of `load_results`. To name the log `columns` that are needed saves time."""
     import pandas as pd
 
-    frames = []
-    for run in read_runs(Path(folder)):
-        rows = run.progress if len(run.progress) else pd.DataFrame(index=[0])
-        constants = {"run": run.name, "status": run.result["status"], **run.params}
-        rows = rows.rename(columns={name: f"{name}_logged" for name in constants})
-        frames.append(pd.concat([pd.DataFrame(constants, index=rows.index), rows], axis=1))
-    return pd.concat(frames, ignore_index=True)
+    from fqi.analysis.logs import read_logs
+
+    constants = read_settings(runs)
+    cut_off = constants.status.isin(["unfinished", "failed"]).tolist()
+    logs = read_logs([run.folder / PROGRESS_FILE for run in runs], cut_off, columns)
+    logs = logs.rename(columns={name: f"{name}_logged" for name in constants})
+    parts = [constants.take(logs.index), logs]
+    return pd.concat([part.reset_index(drop=True) for part in parts], axis=1)
 
 
-def read_runs(folder: Path) -> list[Run]:
-    """The runs in a sweep's folder, or the one run that `folder` is."""
-    runs = []
-    for path in [*folder.glob(PARAMS_FILE), *sorted(folder.glob(f"*/{PARAMS_FILE}"))]:
-        try:
-            if (params := read_json(path)) is None:
-                raise ValueError(f"its {PARAMS_FILE} is damaged")
-            progress = _read_progress(path.with_name(PROGRESS_FILE))
-            runs.append(Run(path.parent.name, params, read_result(path.parent), progress))
-        except ValueError as error:
-            warnings.warn(f"leaving out {path.parent}: {error}", stacklevel=3)
-    if not runs:
-        raise ValueError(f"{folder} holds no runs")
-    return runs
-
-
-def _read_progress(path: Path) -> "pd.DataFrame":
+def read_settings(runs: Sequence[Run]) -> "pd.DataFrame":
+    """A row per run: run, status and the settings."""
     import pandas as pd
 
-    content = path.read_bytes() if path.exists() else b""
-    whole_rows = content[: content.rfind(b"\n") + 1]  # a run may be killed in mid-row
-    if not whole_rows:
-        return pd.DataFrame()
-    return pd.read_csv(io.BytesIO(whole_rows))
+    names = {"run": [run.name for run in runs], "status": [run.result["status"] for run in runs]}
+    settings = pd.DataFrame([run.params for run in runs])
+    renamed = settings.rename(columns={name: f"{name}_setting" for name in _OURS})
+    return pd.concat([pd.DataFrame(names), renamed], axis=1)

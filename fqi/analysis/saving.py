@@ -1,13 +1,23 @@
 """Writing a figure, whole or not at all."""
 
+import os
 from pathlib import Path
 
+from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 from fqi.files import replacing
 
+_SUFFIXES = (".png", ".pdf", ".svg")
+_TRUETYPE = 42  # journals refuse matplotlib's default, Type 3
 
-def write_figure(figure: Figure, path: Path) -> None:
-    """Save in the format that the name ends in."""
-    with replacing(path) as file:
-        figure.savefig(file, format=path.suffix[1:].lower(), dpi=130, bbox_inches="tight")
+
+def write_figure(figure: Figure, path: str | os.PathLike[str]) -> None:
+    """Save as PNG, PDF or SVG, by the end of the name. A PDF embeds its fonts as TrueType."""
+    path = Path(path).expanduser()
+    if path.suffix.lower() not in _SUFFIXES:
+        raise ValueError(f"{path}: the name must end in {' or '.join(_SUFFIXES)}")
+    dpi = 300 if figure.get_figwidth() < 4 else 150
+    with replacing(path) as file, rc_context({"pdf.fonttype": _TRUETYPE}):
+        kind = path.suffix[1:].lower()
+        figure.savefig(file, format=kind, dpi=dpi, bbox_inches="tight", pad_inches="layout")

@@ -1,76 +1,140 @@
-"""How each run ended: a file with a row per run, and a table with a row per group of seeds."""
+"""How each run ended: a file with a row per run, and tables with a row per group of seeds."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 from tabulate import tabulate
 
-from fqi.analysis.grouping import Group
-from fqi.analysis.loading import Run
+from fqi.analysis.aggregates import final_values
+from fqi.analysis.columns import default_y, has_values, numbers
+from fqi.analysis.finding import Run
+from fqi.analysis.grouping import DEEP, FITTED, MISHAPS, OTHER, Grouping, group_runs, natural
 from fqi.files import replacing, spreadsheet_text
-from fqi.run_folder import DONE
 
-MISHAPS = ("diverged", "failed", "unfinished")
-
-_SCORE = "returns_normalized_50_step_mean"
-_FINAL_COLUMNS = (
-    _SCORE,
+SCORE = "returns_normalized_50_step_mean"
+FINAL_COLUMNS = (
+    SCORE,
     "returns_50_step_mean",
     "returns_normalized",
     "returns",
+    "returns_exact",
     "q_error_max",
     "q_error_rms",
+    "env_steps",
 )
 
+_ERROR = "max |Q - Q*|"
+_METHODS = {FITTED: ["wscheme"], DEEP: ["agent"], OTHER: []}
+_SHOWN = {
+    FITTED: {SCORE: "normalised return", "q_error_max": _ERROR},
+    DEEP: {
+        "returns": "return",
+        "returns_normalized": "normalised return",
+        "q_error_max": _ERROR,
+        "env_steps": "steps",
+    },
+}
+_CAPTIONS = {
+    FITTED: "Returns are means of the last 50 iterations: 0 is a random policy, and 1 the expert.",
+    DEEP: "The return is the mean of the last 100 games. The others are from the last row.",
+    OTHER: "Values are from the last row. These logs do not say whether their runs finished.",
+}
+_MAX_PRINTED_ROWS = 80
 
-def write_summary(groups: Sequence[Group], path: Path) -> None:
-    """Write each run's status, final figures and settings as CSV."""
+
+@dataclass(frozen=True)
+class Table:
+    """Text to print or to put on a page."""
+
+    headers: list[str]
+    rows: list[list[str]]
+    caption: str
+
+
+def write_summary(runs: Sequence[Run], results: pd.DataFrame, path: Path) -> None:
+    """Write each run's status, last figures and settings as CSV."""
+    present = [name for name in FINAL_COLUMNS if name in results]
+    logged = pd.DataFrame({name: numbers(results, name) for name in present}, index=results.index)
+    last = logged.groupby(results.run).last().to_dict("index")
+    counts = results.step.groupby(results.run).count().to_dict()
+    first = [name for name in ("env", "agent", "wscheme", "arch", "seed") if name in results]
     rows = [
         {"run": run.name}
-        | {name: run.params.get(name) for name in ("env", "wscheme", "arch", "seed")}
-        | {"status": run.result["status"], "iterations_logged": len(run.progress)}
-        | {column: _final(run, column) for column in _FINAL_COLUMNS}
+        | {name: run.params.get(name) for name in first}
+        | {"status": run.result["status"], "iterations_logged": counts[run.name]}
+        | last[run.name]
         | {"seconds": run.result.get("seconds")}
-        | run.params
+        | {name: x for name, x in run.params.items() if name not in ("run", "status")}
         | {"error": run.result.get("error") or ""}
-        for group in groups
-        for run in group.runs + group.repeats
+        for run in sorted(runs, key=lambda run: [natural(str(run.params.get(n))) for n in first])
     ]
     as_text = [
-        {key: spreadsheet_text(x) if isinstance(x, str) else x for key, x in row.items()}
+        {
+            spreadsheet_text(key): spreadsheet_text(x) if isinstance(x, str) else x
+            for key, x in row.items()
+        }
         for row in rows
     ]
     with replacing(path) as file:
         pd.DataFrame(as_text).to_csv(file, index=False, na_rep="nan", errors="replace")
 
 
-def format_summary(groups: Sequence[Group]) -> str:
-    """The mean over seeds of each group's final figures, with a count of its mishaps."""
-    mishaps = [status for status in MISHAPS if any(group.count(status) for group in groups)]
-    headers = [*groups[0].labels, "runs", "normalised return", "max |Q - Q*|", *mishaps]
-    rows = []
-    for group in groups:
-        scores, errors = _finals(group, _SCORE), _finals(group, "q_error_max")
-        score = f"{np.mean(scores):.2f}" if scores else "nan"
-        if len(scores) > 1:
-            score += f" ({min(scores):.2f} to {max(scores):.2f})"
-        error = f"{np.mean(errors):.3g}" if errors else "nan"
-        rows.append(
-            [*group.labels.values(), len(group.runs), score, error, *map(group.count, mishaps)]
-        )
-    return str(tabulate(rows, headers, disable_numparse=True))
+def format_summary(results: pd.DataFrame) -> str:
+    """The tables as text. One that would fill several screens is pooled, and says so."""
+    return "\n\n".join(
+        f"{tabulate(table.rows, table.headers, disable_numparse=True)}\n\n{table.caption}"
+        for table in summary_tables(results, _MAX_PRINTED_ROWS)
+    )
 
 
-def _finals(group: Group, column: str) -> list[float]:
-    """The final figures of the runs that came to their end."""
-    ended = [run for run in group.runs if run.result["status"] in DONE]
-    return [value for run in ended if not math.isnan(value := _final(run, column))]
+def summary_tables(results: pd.DataFrame, max_rows: int | None = None) -> Iterator[Table]:
+    """For each kind of run, the mean and range over seeds of each group's final figures."""
+    everything = group_runs(results)
+    kinds = everything.kinds()
+    for kind in (kind for kind in _METHODS if (kinds == kind).any()):
+        grouping = everything.only(kinds == kind)
+        rows = results[results.run.isin(grouping.runs.index)]
+        leading = [name for name in ("env", *_METHODS[kind]) if grouping.runs[name].any()]
+        others = [name for name in ("agent", *grouping.varying()) if name not in leading]
+        others = [name for name in others if grouping.runs[name].nunique() > 1]
+        caption = _CAPTIONS[kind]
+        if others and max_rows and grouping.runs.groupby(leading + others).ngroups > max_rows:
+            caption += f"\nEach row pools {', '.join(others)}; `fqi report` lists them apart."
+            others = []
+        shown = _SHOWN.get(kind) or dict([(default_y(rows),) * 2])
+        finals = {
+            header: final_values(rows, column) if column in rows else grouping.runs.env[:0]
+            for column, header in shown.items()
+            if kind == FITTED or has_values(rows, column)
+        }
+        yield _table(grouping, leading + others, finals, caption)
 
 
-def _final(run: Run, column: str) -> float:
-    """The last value that is not nan, so that a run whose Q overflowed still counts."""
-    values = run.progress[column].dropna() if column in run.progress else ()
-    return float(np.asarray(values)[-1]) if len(values) else math.nan
+def _table(
+    grouping: Grouping, keys: list[str], finals: dict[str, pd.Series], caption: str
+) -> Table:
+    runs = grouping.runs
+    cell = runs.groupby(keys).ngroup() if keys else pd.Series(0, runs.index)
+    columns = {name: runs[name].groupby(cell).first() for name in keys}
+    columns["seeds"] = runs.seed.groupby(cell).nunique()
+    if not columns["seeds"].equals(sizes := cell.groupby(cell).size()):
+        columns["runs"] = sizes
+    for header, values in finals.items():
+        by_seed = values.reindex(runs.index).astype(float).groupby([cell, runs.seed]).mean()
+        spread = by_seed.groupby(level=0).agg(["mean", "min", "max", "count"])
+        columns[header] = pd.Series([_format(header, *row) for row in spread.to_numpy()])
+    for status in MISHAPS:
+        if (hit := runs.status == status).any():
+            columns[status] = hit.groupby(cell).sum()
+    rows = [list(map(str, row)) for row in zip(*columns.values(), strict=True)]
+    rows.sort(key=lambda row: [natural(label) for label in row[: len(keys)]])
+    return Table(list(columns), rows, caption)
+
+
+def _format(header: str, mean: float, low: float, high: float, count: int) -> str:
+    if header in (_ERROR, "steps"):
+        return format(mean, ".3g" if header == _ERROR else ",.0f")
+    digits = "z.2f" if header == "normalised return" else ".4g"
+    return f"{mean:{digits}}" + f" ({low:{digits}} to {high:{digits}})" * bool(count > 1)

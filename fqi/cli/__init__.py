@@ -7,9 +7,16 @@ from collections.abc import Sequence
 
 import fqi
 from fqi.checks import unknown_name
-from fqi.cli import listing, reproduce, solve, sweep
+from fqi.cli import listing, plot, report, reproduce, solve, sweep
 
-_COMMANDS = {"sweep": sweep, "solve": solve, "reproduce": reproduce, "list": listing}
+_COMMANDS = {
+    "sweep": sweep,
+    "solve": solve,
+    "plot": plot,
+    "report": report,
+    "reproduce": reproduce,
+    "list": listing,
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -1,0 +1,138 @@
+"""A run on a grid: heatmaps of its value, error, weights and policy, still or animated."""
+
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.colors import CenteredNorm, ListedColormap, LogNorm, Normalize
+from matplotlib.figure import Figure
+from PIL import Image
+
+from fqi.analysis.columns import check_name
+from fqi.analysis.grid_figure import LIGHT, draw_cells, draw_policy
+from fqi.analysis.grouping import Names, as_list
+from fqi.analysis.snapshots import GridRun, Snapshot, open_grid_run
+from fqi.envs import Source
+from fqi.envs.rendering import find_walls, grid_shape
+from fqi.files import replacing
+
+# Each scale is ordered by lightness, and leaves out its darkest part to the walls.
+_LOOKS = {
+    "value": ("value", LIGHT),
+    "error": ("max |Q − Q*|", ListedColormap(colormaps["OrRd"](np.linspace(0, 0.9, 256)))),
+    "weights": ("weights", ListedColormap(colormaps["Purples"](np.linspace(0, 0.85, 256)))),
+    "policy": ("policy, over reward", ListedColormap(colormaps["BrBG"](np.linspace(0.25, 0.75)))),
+}
+MAPS = tuple(_LOOKS)
+
+_PANEL_INCHES = 3.25
+_MAX_FRAMES, _FRAME_MILLISECONDS, _LAST_MILLISECONDS = 100, 200, 1500
+_DECADES = 4  # of a logarithmic scale
+
+Folder = str | os.PathLike[str]
+
+
+def plot_grid(
+    axes: Axes, run: Folder, y: str, *, step: int | None = None, mdp: Source | None = None
+) -> None:
+    """The value, error, weights or policy of the run in a folder, at its end or at a snapshot."""
+    check_name("map", y, MAPS)
+    opened = open_grid_run(run, mdp)
+    _set_up(axes, opened, y, [opened.at(step)])
+
+
+def draw_grids(
+    run: Folder, y: Names = MAPS, *, step: int | None = None, mdp: Source | None = None
+) -> Figure:
+    """A figure with a panel of `plot_grid` for each of `y`."""
+    opened = open_grid_run(run, mdp)
+    return _figure(opened, as_list(y), [opened.at(step)])[0]
+
+
+def animate_grids(run: Folder, path: Folder, y: Names = MAPS, *, mdp: Source | None = None) -> None:
+    """Write `draw_grids` at each snapshot as a GIF. The colour scales stay the same throughout."""
+    if Path(path).suffix.lower() != ".gif":
+        raise ValueError(f"{path}: an animation's name must end in .gif")
+    opened, names = open_grid_run(run, mdp), as_list(y)
+    if (count := len(opened.snapshots)) == 1:
+        raise ValueError(f"{run} has no snapshots to animate; sweep with --snapshot-every")
+    chosen = np.linspace(0, count - 1, min(count, _MAX_FRAMES)).round().astype(int)
+    snapshots = [opened.snapshots[i] for i in chosen]
+    figure, grid = _figure(opened, names, snapshots)
+    canvas, frames = FigureCanvasAgg(figure), []
+    for snapshot in snapshots:
+        _name(figure, opened, snapshot)
+        for axes, name in zip(grid, names, strict=True):
+            _show(axes, opened, name, snapshot)
+        canvas.draw()  # type: ignore[no-untyped-call]
+        figure.set_layout_engine("none")  # so that nothing moves from here on
+        pixels = np.asarray(canvas.buffer_rgba())[..., :3]  # type: ignore[no-untyped-call]
+        frames.append(Image.fromarray(pixels).quantize(method=Image.Quantize.MAXCOVERAGE))
+    pauses = [_FRAME_MILLISECONDS] * (len(frames) - 1) + [_LAST_MILLISECONDS]
+    with replacing(Path(path).expanduser()) as file:
+        frames[0].save(
+            file, "GIF", save_all=True, append_images=frames[1:], duration=pauses, loop=0
+        )
+
+
+def _figure(
+    run: GridRun, names: Sequence[str], snapshots: Sequence[Snapshot]
+) -> tuple[Figure, list[Axes]]:
+    for name in names:
+        check_name("map", name, MAPS)
+    columns, (height, width) = min(len(names), 2), grid_shape(run.mdp)
+    rows = math.ceil(len(names) / columns)
+    tall = np.clip(height / width, 0.3, 2) * (_PANEL_INCHES - 0.7) + 0.35
+    figure = Figure(figsize=(columns * _PANEL_INCHES, rows * tall + 0.4), layout="constrained")
+    grid = [figure.add_subplot(rows, columns, i + 1) for i in range(len(names))]
+    for axes, name in zip(grid, names, strict=True):
+        _set_up(axes, run, name, snapshots)
+    _name(figure, run, snapshots[0])
+    return figure, grid
+
+
+def _name(figure: Figure, run: GridRun, snapshot: Snapshot) -> None:
+    env, scheme, arch, seed = (run.params.get(x) for x in ("env", "wscheme", "arch", "seed"))
+    when = f"at the end ({run.status})" if snapshot.step is None else f"iteration {snapshot.step}"
+    text = f"{Path(str(env)).name}, {scheme}, {arch}, seed {seed}\n{when}"
+    figure.suptitle(text, fontsize="small", parse_math=False)
+
+
+def _set_up(axes: Axes, run: GridRun, name: str, snapshots: Sequence[Snapshot]) -> None:
+    """Draw the first snapshot, with a colour scale that suits them all."""
+    label, colours = _LOOKS[name]
+    cells = np.array([run.cells(name, snapshot) for snapshot in snapshots])
+    shown = cells[:, ~find_walls(run.mdp)]
+    low, high = float(shown.min()), float(shown.max())
+    image = draw_cells(axes, run.mdp, cells[0], colours)
+    if name == "policy":
+        image.set_norm(CenteredNorm(0, max(-low, high) or 1))
+    elif name == "value":
+        image.set_norm(Normalize(low, high))
+    elif high > 10 * np.quantile(shown, 0.1):
+        image.set_norm(LogNorm(max(low, high / 10**_DECADES), high))
+    else:
+        image.set_norm(Normalize(0, high or 1))
+    bar = axes.figure.colorbar(image, cax=axes.inset_axes((1.04, 0, 0.05, 1)))
+    bar.ax.tick_params(which="both", labelsize="x-small")
+    bar.ax.yaxis.get_offset_text().set_fontsize("x-small")
+    axes.set_title(label, fontsize="small")
+    axes.set(xticks=[], yticks=[])
+    _show(axes, run, name, snapshots[0])
+
+
+def _show(axes: Axes, run: GridRun, name: str, snapshot: Snapshot) -> None:
+    image, shape = axes.images[-1], grid_shape(run.mdp)
+    cells = run.cells(name, snapshot)
+    if isinstance(image.norm, LogNorm):  # which would take a 0 for a wall
+        cells = np.maximum(cells, image.norm.vmin or 0)
+    image.set_data(np.where(find_walls(run.mdp), np.nan, cells).reshape(shape))
+    if name == "policy":
+        for arrows in list(axes.collections):
+            arrows.remove()
+        draw_policy(axes, run.mdp, run.policy(snapshot), 3.5 / max(shape), raised=False)

@@ -1,0 +1,102 @@
+"""Many progress.csv files as one table.
+
+Most of the cost of reading a small file is setting the parser up. So files that share a header are
+joined and parsed in one call, and are parsed one by one only if that goes wrong.
+"""
+
+import io
+import warnings
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+_BATCH_FILES = 128  # bounds the text that is held at once
+_COUNTERS = ("step", "iteration", "itr", "epoch")
+
+
+def read_logs(
+    paths: Sequence[Path], cut_off: Sequence[bool], columns: Collection[str] | None
+) -> pd.DataFrame:
+    """The rows of all the files, in order, indexed by their file's place in `paths`.
+
+    `step` comes first. A file without rows gets one of gaps. Where `cut_off` is true, the writer
+    may have died in mid-row. `columns` limits what is parsed.
+    """
+    frames = []
+    for start in range(0, len(paths), _BATCH_FILES):
+        batches: defaultdict[bytes, dict[int, list[bytes]]] = defaultdict(dict)
+        for i in range(start, min(start + _BATCH_FILES, len(paths))):
+            header, *rows = _lines(paths[i], cut_off=cut_off[i]) or [b""]
+            if rows := [row for row in rows if row != header]:  # resuming may repeat it
+                batches[header][i] = rows
+        for header, files in batches.items():
+            frames += _parse_batch(header, files, paths, columns)
+    if blank := sorted(set(range(len(paths))).difference(*(f.index.unique() for f in frames))):
+        frames.append(pd.DataFrame({"step": np.nan}, index=blank))
+    return pd.concat(frames).sort_index(kind="stable")
+
+
+def _lines(path: Path, *, cut_off: bool) -> list[bytes]:
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        if not isinstance(error, FileNotFoundError):
+            warnings.warn(f"cannot read {path}: {error.strerror}", stacklevel=1)
+        return []
+    lines = content.splitlines()
+    is_open = lines and not content.endswith((b"\n", b"\r"))
+    if is_open and (cut_off or lines[-1].count(b",") < lines[0].count(b",")):
+        lines.pop()
+    return [line for line in lines if line.strip(b", \t")]
+
+
+def _parse_batch(
+    header: bytes,
+    files: dict[int, list[bytes]],
+    paths: Sequence[Path],
+    columns: Collection[str] | None,
+) -> Iterator[pd.DataFrame]:
+    owner = np.repeat(list(files), [len(rows) for rows in files.values()])
+    try:
+        frame = _parse([header, *(row for rows in files.values() for row in rows)], columns)
+    except (ValueError, pd.errors.ParserWarning) as error:
+        if len(files) == 1:
+            reason = " ".join(str(error).split())
+            warnings.warn(f"cannot read {paths[owner[0]]}: {reason}", stacklevel=1)
+            return
+    else:
+        if len(files) == 1:
+            yield _with_steps(frame.set_axis(owner[: len(frame)]))
+            return
+        # One file's text would turn the others' numbers into text, and may span lines.
+        if len(frame) == len(owner) and all(map(pd.api.types.is_numeric_dtype, frame.dtypes)):
+            yield _with_steps(frame.set_axis(owner))
+            return
+    for i, rows in files.items():
+        yield from _parse_batch(header, {i: rows}, paths, columns)
+
+
+def _parse(lines: list[bytes], columns: Collection[str] | None) -> pd.DataFrame:
+    if b"," not in lines[0] and (b";" in lines[0] or b"\t" in lines[0]):
+        raise ValueError("its columns must be separated by commas")
+    with warnings.catch_warnings(action="error", category=pd.errors.ParserWarning):
+        frame = pd.read_csv(
+            io.BytesIO(b"\n".join(lines)),
+            index_col=False,
+            skipinitialspace=True,
+            low_memory=False,
+            usecols=None if columns is None else lambda name: name in columns,
+        )
+    return frame.rename(columns=str.strip)
+
+
+def _with_steps(frame: pd.DataFrame) -> pd.DataFrame:
+    """Put `step` first: the log's own count of iterations under any usual name, else its rows."""
+    spelled = {name.lower(): name for name in frame} | {name: name for name in frame}
+    counter = next((spelled[name] for name in _COUNTERS if name in spelled), None)
+    steps = frame[counter] if counter else frame.groupby(level=0).cumcount()
+    others = frame.drop(columns="step", errors="ignore")
+    return pd.concat([steps.rename("step"), others], axis=1)

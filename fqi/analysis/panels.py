@@ -1,0 +1,139 @@
+"""Whole figures, with a panel per environment. They use no pyplot, so need no display."""
+
+import math
+import textwrap
+from collections.abc import Iterator, Sequence
+
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from fqi.analysis import style
+from fqi.analysis.aggregates import MEAN, Average
+from fqi.analysis.columns import check_name, default_y, has_values, setting_names
+from fqi.analysis.comparisons import Comparison, Scatter
+from fqi.analysis.curves import Curves, draw_error_split, error_handles
+from fqi.analysis.grouping import Grouping, Names, as_list, group_runs
+
+KINDS = ("curves", "comparison", "scatter", "errors")
+
+_WIDTH, _HEIGHT, _LEGEND_ROW, _LISTED_ROW = 3.25, 2.55, 0.135, 0.07  # inches
+_MAX_ERROR_PANELS = 36
+
+Panel = tuple[str, Grouping]
+
+
+def draw_panels(
+    results: pd.DataFrame,
+    y: str | None = None,
+    *,
+    x: str | None = None,
+    by: Names = (),
+    kind: str | None = None,
+    average: Average = MEAN,
+) -> Figure:
+    """A figure with a panel per environment, or with one if `average` pools "env".
+
+    `kind` is one of KINDS: by default a comparison if `x` is a setting, and else curves. Without
+    `y`, each panel shows the best measure of success that its runs have.
+    """
+    settings = [*setting_names(results), "env", "agent"]
+    kind = kind or ("comparison" if x in settings else "curves")
+    _check(results, kind, y, x)
+    by = as_list(by) or [
+        name for name in _methods(results) if name not in (x, *as_list(average.pool))
+    ]
+    across = [str(x)] * (kind == "comparison")
+    apart = ["env"] * ("env" not in (*as_list(average.pool), *by, x))
+    grouping = group_runs(results, [*apart, *across, *by], average.pool)
+    lines = [name for name in grouping.keys if name not in (*apart, *across)]
+    if kind == "errors":
+        return _draw_errors(results, grouping, average)
+    plan: Curves | Comparison | Scatter
+    height = _HEIGHT
+    if kind == "comparison":
+        plan = Comparison.plan(grouping, str(x), lines, average)
+        if plan.downwards:
+            height = max(height, 1.1 + _LISTED_ROW * len(plan.places) * (1.5 + len(plan.pens)))
+    elif kind == "scatter":
+        plan = Scatter.plan(grouping, by, average)
+    else:
+        plan = Curves.plan(grouping, lines, average)
+    panels = list(_panels(grouping, apart, by_kind=kind == "curves"))
+    figure, grid = _frame(panels, plan.handles(), height)
+    for axes, (_, group) in zip(grid, panels, strict=True):
+        rows = results[results.run.isin(group.runs.index)]
+        note = plan.draw(axes, rows, group, y or default_y(rows), x)
+        style.add_footer(axes, [], note)
+    return figure
+
+
+def _check(results: pd.DataFrame, kind: str, y: str | None, x: str | None) -> None:
+    check_name("kind", kind, KINDS)
+    if kind == "errors" and (x or y):
+        raise ValueError("the error split has its own columns, so it takes no x or y")
+    if kind in ("comparison", "scatter") and x is None:
+        raise ValueError(f"a {kind} needs an x")
+    for name in (y, x):
+        if name is not None:
+            check_name("column", name, [*results.columns, "env", "agent"])
+    if y is not None and not has_values(results, y):
+        raise ValueError(f"none of these runs has a value of {y!r}")
+
+
+def _methods(results: pd.DataFrame) -> list[str]:
+    """What names a line if the caller does not say."""
+    return [name for name in ("agent", "wscheme") if has_values(results, name)]
+
+
+def _panels(grouping: Grouping, names: list[str], *, by_kind: bool) -> Iterator[Panel]:
+    """Deep runs count their steps in another unit, so their curves need panels of their own."""
+    for key, group in grouping.split(names):
+        title = ", ".join(style.name_group({n: x}) for n, x in zip(names, key, strict=True) if x)
+        kinds = group.kinds()
+        for kind in sorted(set(kinds)) if by_kind else [None]:
+            yield title, group.only(kinds == kind) if kind else group
+
+
+def _draw_errors(results: pd.DataFrame, grouping: Grouping, average: Average) -> Figure:
+    if not has_values(results, "fit_error_rms"):
+        raise ValueError("these runs logged no error split; only fitted Q-iteration does")
+    logged = set(results.run[results.fit_error_rms.notna()])
+    panels = [
+        (title, group)
+        for title, group in _panels(grouping, grouping.keys, by_kind=False)
+        if logged & set(group.runs.index) or (group.runs.agent == "fqi").any()
+    ]
+    if len(panels) > _MAX_ERROR_PANELS:
+        raise ValueError(
+            f"the runs differ in {', '.join(grouping.keys)}, which makes {len(panels)} panels "
+            f"where {_MAX_ERROR_PANELS} fit; filter the runs, or pool some of these settings"
+        )
+    figure, grid = _frame(panels, error_handles(results), _HEIGHT)
+    for axes, (_, group) in zip(grid, panels, strict=True):
+        rows = results[results.run.isin(group.runs.index)]
+        style.add_footer(axes, [], draw_error_split(axes, rows, group, average))
+    return figure
+
+
+def _frame(
+    panels: Sequence[Panel], handles: Sequence[Line2D], height: float
+) -> tuple[Figure, list[Axes]]:
+    """An empty figure with titles and a legend. It grows to fit them."""
+    columns = 2 if len(panels) == 4 else min(len(panels), 3)
+    rows = math.ceil(len(panels) / columns)
+    listed, legend_columns, legend_rows = style.legend_shape(handles, columns * _WIDTH - 0.1)
+    size = columns * _WIDTH, rows * height + _LEGEND_ROW * legend_rows
+    figure = Figure(figsize=size, layout="constrained")
+    grid = [figure.add_subplot(rows, columns, i + 1) for i in range(len(panels))]
+    for axes, (title, _) in zip(grid, panels, strict=True):
+        axes.set_title(textwrap.fill(title, 42), fontsize="small", parse_math=False)
+    if listed:
+        labels = [str(handle.get_label()) for handle in listed]
+        legend = figure.legend(
+            listed, labels, loc="outside upper center", ncols=legend_columns, **style.LEGEND
+        )
+        for text in legend.get_texts():
+            text.set_parse_math(False)
+    return figure, grid

@@ -1,0 +1,184 @@
+"""How every figure looks: its colours, axes and legend, and the note that says what it shows."""
+
+import itertools
+import math
+import re
+import textwrap
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+from matplotlib.transforms import ScaledTranslation
+from matplotlib.typing import LineStyleType
+from numpy.typing import ArrayLike
+
+from fqi.analysis.aggregates import Average
+from fqi.analysis.columns import title
+from fqi.analysis.grouping import Grouping
+from fqi.analysis.statistics import MAX_VALUES_FOR_RANGE
+
+# Okabe and Ito's palette, which colour-blind readers can tell apart.
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+MAX_LINES = 2 * len(COLOURS)
+GREY = "0.35"
+LEGEND: dict[str, Any] = {
+    "frameon": False,
+    "fontsize": "x-small",
+    "handlelength": 1.8,
+    "handletextpad": 0.5,
+    "columnspacing": 1.2,
+    "labelspacing": 0.3,
+    "borderpad": 0.2,
+}
+
+_DASHES: tuple[LineStyleType, ...] = ("-", "--", ":", "-.")
+_MARKERS = "os^DvP<>"
+_SELF_EXPLAINING = ("env", "wscheme", "agent", "arch", "run", "folder", "status")
+_MAX_IN_LEGEND = 100  # far more than can be told apart
+_LETTER_INCHES, _HANDLE_INCHES, _AXIS_INCHES = 0.055, 0.36, 0.42
+_LOG_RANGE = 100
+
+
+@dataclass(frozen=True)
+class Pen:
+    """How one group of runs is drawn, and what the legend calls it."""
+
+    label: str
+    colour: str
+    dashes: LineStyleType = "-"
+    marker: str = "o"
+
+    def handle(self, *, line: bool, marker: bool) -> Line2D:
+        dashes, shape = self.dashes if line else "", self.marker if marker else ""
+        return Line2D([], [], color=self.colour, ls=dashes, marker=shape, ms=4, label=self.label)
+
+
+Pens = Mapping[tuple[str, ...], Pen]
+
+
+def choose_pens(grouping: Grouping, names: Sequence[str]) -> Pens:
+    """A pen for each combination of these settings. Its label counts the mishaps."""
+    pens = {}
+    for i, (key, group) in enumerate(grouping.split(names)):
+        label = name_group(dict(zip(names, key, strict=True)))
+        if label:
+            label = f"{label} {dagger(group)}".rstrip()
+        turn, place = divmod(i, len(COLOURS))
+        pens[key] = Pen(label, COLOURS[place], _DASHES[turn % 4], _MARKERS[i % len(_MARKERS)])
+    return pens
+
+
+def name_group(labels: Mapping[str, str]) -> str:
+    """Such as "uniform, ent_wt 0.1". A setting that the group does not have is left out."""
+    words = [x if name in _SELF_EXPLAINING else f"{name} {x}" for name, x in labels.items() if x]
+    return ", ".join(words) or ", ".join(f"no {name}" for name in labels)
+
+
+def dagger(group: Grouping) -> str:
+    count = sum(group.mishaps().values())
+    return f"†{count}" if count else ""
+
+
+def count_runs(grouping: Grouping, has_value: pd.Series) -> list[str]:
+    """The clauses of a note that account for every run."""
+    runs = grouping.runs
+    envs, missing = runs.env.nunique(), int((~has_value[runs.index]).sum())
+    clauses = [f"{len(runs):,} run" + "s" * (len(runs) > 1) + f" on {envs} envs" * (envs > 1)]
+    if mishaps := [f"{count} {status}" for status, count in grouping.mishaps().items() if count]:
+        clauses.append("†" + ", ".join(mishaps))
+    return clauses + [f"{missing} without a value"] * (missing > 0)
+
+
+def describe_average(grouping: Grouping, average: Average, has_value: pd.Series) -> list[str]:
+    """The clauses of a note that say what is averaged, and what could mislead."""
+    runs, keys = grouping.runs, [name for name in grouping.keys if name != "env"]
+    valued = runs[has_value[runs.index]]
+    cell = [*keys, "env"]
+    seeds = valued.drop_duplicates(list({*cell, "seed"})).groupby(cell).size()
+    name = "mean" if average.statistic == "mean" else "IQM"
+    apart = "env" in grouping.keys or runs.env.nunique() == 1
+    if not (seeds > 1).any():
+        clauses = ["one seed, so no interval"] * len(seeds[:1])
+    elif apart and seeds.max() <= MAX_VALUES_FOR_RANGE:
+        clauses = [f"{name} and range over seeds"]
+    else:
+        clauses = [f"{name} and 95% interval"]
+    clauses += count_runs(grouping, has_value)
+    if pooled := [name for name in grouping.pooled if runs[name].nunique() > 1]:
+        clauses.append("pooled over " + ", ".join(pooled))
+    mixed = pooled + ["env"] * (not apart)
+    if mixed and keys:
+        mixes = {frozenset(rows[mixed].itertuples(index=False)) for _, rows in valued.groupby(keys)}
+        clauses += [f"groups differ in their mix of {', '.join(mixed)}"] * (len(mixes) > 1)
+    if repeats := runs.duplicated(list({*cell, "seed", "agent", *grouping.settings})).sum():
+        clauses.append(f"{repeats} repeat a seed, which counts once")
+    is_derived = set(keys) - {*grouping.settings, "agent"}
+    tied = [name for name in grouping.varying() if name not in (*keys, *pooled)]
+    return clauses + [f"groups also differ in {', '.join(tied)}"] * bool(tied and not is_derived)
+
+
+def dress(axes: Axes, x: str, y: str) -> None:
+    """Name the axes after their columns, and mark the random and the expert policy's returns."""
+    for axis, column, mark in ((axes.xaxis, x, axes.axvline), (axes.yaxis, y, axes.axhline)):
+        axis.set_label_text(title(column), fontsize="small", parse_math=False)
+        axis.get_offset_text().set_fontsize("x-small")
+        if column.startswith("returns_normalized"):
+            for level in (0, 1):
+                mark(level, color="0.85", linewidth=0.7, zorder=0)
+    axes.tick_params(which="both", labelsize="x-small")
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def scale_for(column: str, values: Iterable[ArrayLike]) -> str:
+    """Errors and losses that span orders of magnitude get a logarithmic scale."""
+    drawn = np.concatenate([[], *values])
+    drawn = drawn[np.isfinite(drawn)]
+    if not re.search("error|loss|diff_abs", column, re.IGNORECASE) or (drawn < 0).any():
+        return "linear"
+    positive = drawn[drawn > 0]
+    return "log" if len(positive) and positive.max() >= _LOG_RANGE * positive.min() else "linear"
+
+
+def legend_shape(handles: Sequence[Line2D], inches: float) -> tuple[list[Line2D], int, int]:
+    """The handles that a legend of this width lists, and its numbers of columns and rows."""
+    listed = [handle for handle in handles if handle.get_label()][:_MAX_IN_LEGEND]
+    widths = [_HANDLE_INCHES + _LETTER_INCHES * len(str(h.get_label())) for h in listed]
+    for rows in itertools.count(1):
+        columns = max(1, math.ceil(len(listed) / rows))
+        if columns == 1 or sum(map(max, np.array_split(widths, columns))) <= inches:
+            break
+    return listed, columns, rows if listed else 0
+
+
+def add_footer(axes: Axes, handles: Sequence[Line2D], note: Sequence[str]) -> None:
+    """Put the legend and the note below the axes, where they hide no data."""
+    figure, place = axes.figure, axes.get_subplotspec()
+    share = len(place.colspan) / place.get_gridspec().ncols if place else axes.get_position().width
+    # Names that are listed downwards leave the axes narrow, so the footer reaches under them.
+    side, anchor, margin = ("right", 1, 0.25) if axes.yaxis_inverted() else ("center", 0.5, 0.6)
+    inches = share * figure.bbox.width / figure.dpi - margin
+    below = axes.transAxes + ScaledTranslation(0, -_AXIS_INCHES, figure.dpi_scale_trans)
+    listed, columns, _ = legend_shape(handles, inches)
+    if listed:
+        labels = [str(handle.get_label()) for handle in listed]
+        where = {"loc": f"upper {side}", "bbox_to_anchor": (anchor, 0), "bbox_transform": below}
+        legend = axes.legend(listed, labels, ncols=columns, borderaxespad=0, **LEGEND | where)
+        for text in legend.get_texts():
+            text.set_parse_math(False)
+    axes.annotate(
+        textwrap.fill("; ".join(note), max(20, int(inches / _LETTER_INCHES * 1.1))),
+        (anchor, 0),
+        (0, -2 if listed else 0),
+        xycoords=legend if listed else below,
+        textcoords="offset points",
+        ha=side,
+        va="top",
+        fontsize="x-small",
+        color=GREY,
+        parse_math=False,
+        annotation_clip=False,
+    )

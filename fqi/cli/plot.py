@@ -1,0 +1,86 @@
+"""Draw any column of a folder's runs, or one run's grid."""
+
+import argparse
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from fqi import analysis
+from fqi.analysis.finding import Run
+from fqi.analysis.loading import read_results
+from fqi.checks import unknown_name
+from fqi.cli.flags import Parser
+from fqi.cli.reading import add_names, check_output, chosen_runs, make_parser, setting_name
+
+_KINDS = ("curves", "comparison", "scatter", "errors", "grid")
+_STILLS = (".png", ".pdf", ".svg")
+
+
+def main(arguments: Sequence[str]) -> int:
+    flags = _parser().parse(arguments)
+    if flags.kind not in (None, *_KINDS):
+        raise unknown_name("kind", flags.kind, _KINDS)
+    is_grid = flags.kind == "grid"
+    for flag in ("x", "by", "pool", "statistic", "last") if is_grid else ("step", "mdp"):
+        if getattr(flags, flag) not in (None, []):
+            raise ValueError(f"--{flag} is {'not' if is_grid else 'only'} for --kind grid")
+    runs = chosen_runs(flags)
+    out = flags.out or flags.folder / _default_name(flags)
+    check_output(out, _STILLS + (".gif",) * is_grid)
+    (_write_grid if is_grid else _write_panels)(runs, flags, out)
+    print(f"Wrote {out}")
+    return 0
+
+
+def _parser() -> Parser:
+    out = ".png, .pdf or .svg; .gif animates a grid [a .png in DIR, named after the flags]"
+    parser = make_parser("plot", __doc__, out)
+    parser.add_argument(
+        "--y", metavar="COLUMN", help="of a grid: value, error, weights or policy [the return; all]"
+    )
+    parser.add_argument("--x", metavar="COLUMN", help="a setting or a log column [the steps]")
+    add_names(parser, "--by", "SETTING", "a line for each value [wscheme or agent]")
+    add_names(parser, "--pool", "SETTING", "average over its values; env makes a single panel")
+    parser.add_argument(
+        "--kind",
+        metavar="NAME",
+        help=f"{', '.join(_KINDS)} [curves; comparison if --x is a setting]",
+    )
+    parser.add_argument("--statistic", metavar="NAME", help="mean, or iqm [mean]")
+    parser.add_argument("--last", type=int, metavar="N", help="rows in a run's final value [1]")
+    parser.add_argument("--step", type=int, metavar="N", help="a grid's snapshot [the run's end]")
+    parser.add_argument("--mdp", metavar="SOURCE", help="a grid's MDP, if it is code or has moved")
+    return parser
+
+
+def _default_name(flags: argparse.Namespace) -> str:
+    """Never returns.png, which is the sweep's own."""
+    words = ["plot", flags.kind, flags.y, flags.x, *flags.by]
+    return "-".join(re.sub(r"\W+", "_", word) for word in words if word)[:200] + ".png"
+
+
+def _write_panels(runs: list[Run], flags: argparse.Namespace, out: Path) -> None:
+    results = read_results(runs)
+    by, pool = ([setting_name(x, results.columns) for x in xs] for xs in (flags.by, flags.pool))
+    x = flags.x and setting_name(flags.x, results.columns)
+    last = 1 if flags.last is None else flags.last
+    average = analysis.Average(flags.statistic or "mean", pool, last)
+    figure = analysis.draw_panels(results, flags.y, x=x, by=by, kind=flags.kind, average=average)
+    analysis.write_figure(figure, out)
+
+
+def _write_grid(runs: list[Run], flags: argparse.Namespace, out: Path) -> None:
+    from fqi.analysis.heatmaps import MAPS
+
+    if len(runs) > 1:
+        raise ValueError(
+            f"a grid shows one run, and there are {len(runs):,}; narrow them with --where, "
+            f"or name a run's folder, such as {runs[0].folder}"
+        )
+    folder, y = runs[0].folder, flags.y or MAPS
+    if out.suffix.lower() != ".gif":
+        analysis.write_figure(analysis.draw_grids(folder, y, step=flags.step, mdp=flags.mdp), out)
+    elif flags.step is None:
+        analysis.animate_grids(folder, out, y, mdp=flags.mdp)
+    else:
+        raise ValueError("--step picks one snapshot, and a .gif shows them all")

@@ -1,0 +1,90 @@
+"""What the commands that read runs share: the folder, the choice of runs, and the file to write."""
+
+import argparse
+import re
+import tempfile
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from fqi.analysis.finding import Run, find_runs
+from fqi.analysis.loading import read_settings
+from fqi.cli.flags import Parser
+
+
+def make_parser(command: str, description: str | None, out: str) -> Parser:
+    parser = Parser(command, description)
+    parser.usage = "%(prog)s DIR [flags]"
+    parser.add_argument("folder", metavar="DIR", type=_path, help="a folder of runs, or one run")
+    parser.add_argument("--out", type=_path, metavar="FILE", help=out)
+    add_names(parser, "--where", "SETTING=A,B", "use only the runs with one of these values")
+    return parser
+
+
+def add_names(parser: Parser, flag: str, metavar: str, text: str) -> None:
+    parser.add_argument(flag, nargs="+", action="extend", default=[], metavar=metavar, help=text)
+
+
+def chosen_runs(flags: argparse.Namespace) -> list[Run]:
+    """The runs in the folder that meet every `--where`. No log is read."""
+    runs = find_runs(flags.folder)
+    for condition in flags.where:
+        runs = _meeting(condition, runs)
+    return runs
+
+
+def check_output(path: Path, suffixes: Sequence[str]) -> None:
+    """Refuse before the work what would fail after it."""
+    if path.suffix.lower() not in suffixes:
+        raise ValueError(f"--out {path}: the name must end in {' or '.join(suffixes)}")
+    if path.is_dir():
+        raise ValueError(f"--out {path}: it is a folder")
+    try:
+        tempfile.TemporaryFile(dir=path.parent).close()
+    except OSError as error:
+        raise ValueError(f"cannot write {path}: {error.strerror}; choose another --out") from None
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+def _meeting(condition: str, runs: list[Run]) -> list[Run]:
+    from fqi.analysis.columns import check_name
+    from fqi.analysis.grouping import label_runs, natural
+
+    name, equals, listed = condition.partition("=")
+    if not equals:
+        raise ValueError(f"--where {condition}: write SETTING=VALUE, as in arch=4x4,16x16")
+    settings = read_settings(runs)
+    name = setting_name(name, settings.columns)
+    check_name("setting", name, [*settings.columns, "agent"])
+    # A value may be spelled as in a legend or as in params.json, which differ for files.
+    labels = label_runs(settings, [name])[name].tolist()
+    typed = [str(run.params.get(name)) for run in runs]
+    spellings = [
+        {_canonical(a or "none"), _canonical(b)} for a, b in zip(labels, typed, strict=True)
+    ]
+    known = set().union(*spellings)
+    wanted = [listed] if _canonical(listed) in known else re.split(r",(?![^(\[]*[)\]])", listed)
+    for value in wanted:
+        if _canonical(value) not in known:
+            choices = ", ".join(sorted({label or "none" for label in labels}, key=natural))
+            raise ValueError(
+                f"--where {condition}: no run has {name} {value!r}; there are {choices}"
+            )
+    chosen = set(map(_canonical, wanted))
+    return [run for run, names in zip(runs, spellings, strict=True) if names & chosen]
+
+
+def setting_name(typed: str, known: Collection[str]) -> str:
+    """Settings may be spelled like their flags, with `-` for `_`."""
+    return typed if typed in known else typed.replace("-", "_")
+
+
+def _canonical(text: str) -> str | float:
+    """So that 5e-3 is 0.005, and true is True."""
+    for kind in (int, float):
+        with suppress(ValueError):
+            return kind(text)
+    return text.lower() if text.lower() in ("true", "false", "none") else text

@@ -1,0 +1,22 @@
+"""Write a folder's figures and tables as one HTML page."""
+
+from collections.abc import Sequence
+
+from fqi.analysis.loading import read_results
+from fqi.cli.reading import check_output, chosen_runs, make_parser
+from fqi.files import replacing
+
+
+def main(arguments: Sequence[str]) -> int:
+    flags = make_parser("report", __doc__, "the page [DIR/report.html]").parse(arguments)
+    runs, out = chosen_runs(flags), flags.out or flags.folder / "report.html"
+    check_output(out, (".html", ".htm"))
+
+    from fqi.analysis.report import render_report
+
+    name = " ".join([flags.folder.resolve().name, *flags.where])
+    page = render_report(name, runs, read_results(runs))
+    with replacing(out) as file:
+        file.write(page.encode(errors="replace"))
+    print(f"Wrote {out}")
+    return 0
