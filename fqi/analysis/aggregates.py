@@ -98,7 +98,7 @@ def final_values(results: pd.DataFrame, column: str, last: int = 1) -> pd.Series
 
 def estimate_runs(group: Grouping, values: pd.Series, average: Average) -> Estimate:
     """The statistic of a group's runs, given a value for each run by its name."""
-    blocks = values[group.runs.index].groupby([group.runs.env, group.runs.seed]).mean().dropna()
+    blocks = group.by_block(values)
     return estimate(blocks, blocks.index.get_level_values(0), average.statistic)
 
 

@@ -48,11 +48,7 @@ class Comparison:
     @classmethod
     def plan(cls, grouping: Grouping, x: str, lines: list[str], average: Average) -> "Comparison":
         pens = style.choose_pens(grouping, lines)
-        if len(pens) > style.MAX_LINES:
-            raise ValueError(
-                f"the runs differ in {', '.join(lines)}, which makes {len(pens)} lines where "
-                f"{style.MAX_LINES} fit; filter the runs, or pool some of these settings"
-            )
+        style.check_room(lines, len(pens), style.MAX_LINES, "lines")
         labels = [label for (label,), _ in grouping.split([x])]
         values = pd.to_numeric(pd.Series(labels), errors="coerce").to_numpy(float)
         if len(labels) == 1 or not np.isfinite(values).all():
@@ -120,7 +116,7 @@ class Comparison:
                     color=pen.colour,
                     fontsize="xx-small",
                 )
-        return value
+        return np.asarray(value)
 
     def _dodged(self, places: Floats, line: int) -> Floats:
         """Shift each line a little, so that its intervals hide no others."""

@@ -17,7 +17,7 @@ from fqi.analysis import style
 from fqi.analysis.aggregates import MEAN, Average
 from fqi.analysis.columns import default_x, numbers, setting_names
 from fqi.analysis.grouping import Grouping, Names, group_runs
-from fqi.analysis.statistics import STATISTICS, Floats, estimate_band
+from fqi.analysis.statistics import Floats, estimate_band
 from fqi.analysis.style import Pen
 
 Traces = Mapping[str, tuple[Floats, Floats]]  # the x and y of each run that has any
@@ -60,19 +60,18 @@ def plot_error_split(axes: Axes, results: pd.DataFrame, *, average: Average = ME
 
 @dataclass(frozen=True)
 class Curves:
-    """A line for each combination of `lines`, and a pen for each combination of `inked`."""
+    """A line for each combination of `lines`."""
 
     lines: list[str]
-    inked: list[str]
     pens: style.Pens
     average: Average
 
     @classmethod
     def plan(cls, grouping: Grouping, lines: list[str], average: Average) -> "Curves":
-        """Where there are too many lines to tell apart, only the named settings get pens."""
-        crowded = bool(lines) and len(grouping.runs[lines].drop_duplicates()) > style.MAX_LINES
-        inked = [name for name in lines if name in grouping.named] if crowded else lines
-        return cls(lines, inked, style.choose_pens(grouping, inked), average)
+        pens = style.choose_pens(grouping, lines)
+        if grouping.further:  # else each line was asked for
+            style.check_room(lines, len(pens), style.MAX_LINES, "lines")
+        return cls(lines, pens, average)
 
     def handles(self) -> list[Line2D]:
         return [pen.handle(line=True, marker=False) for pen in self.pens.values()]
@@ -82,16 +81,13 @@ class Curves:
     ) -> list[str]:
         """Draw these runs, and return the clauses of the note."""
         x = x or default_x(results)
-        traces, crowded = _traces(results, x, y), self.inked != self.lines
-        drawn = []
-        for key, group in grouping.split(self.lines):
-            pen = self.pens[tuple(key[self.lines.index(name)] for name in self.inked)]
-            drawn.append(_draw_line(axes, traces, group, pen, self.average, faint=crowded))
+        traces = _traces(results, x, y)
+        drawn = [
+            _draw_line(axes, traces, group, self.pens[key], self.average)
+            for key, group in grouping.split(self.lines)
+        ]
         has_value = grouping.runs.index.to_series().isin(traces.keys())
         note = style.describe_average(grouping, self.average, has_value)
-        if crowded:
-            unlabelled = ", ".join(name for name in self.lines if name not in self.inked)
-            note[:1] = [f"a line for each combination of {unlabelled}"]
         return note + _finish(axes, x, y, drawn)
 
 
@@ -111,7 +107,7 @@ def draw_error_split(
         traces = _traces(results, "step", column)
         logged |= traces.keys()
         if any(values.any() for _, values in traces.values()):  # exact data has no sampling error
-            drawn.append(_draw_line(axes, traces, grouping, pen, average, faint=False))
+            drawn.append(_draw_line(axes, traces, grouping, pen, average))
     has_value = grouping.runs.index.to_series().isin(logged)
     note = style.describe_average(grouping, average, has_value)
     return note + _finish(axes, "step", "RMS error", drawn)
@@ -131,29 +127,21 @@ def _traces(results: pd.DataFrame, x: str, y: str) -> Traces:
     return traces
 
 
-def _draw_line(
-    axes: Axes, traces: Traces, group: Grouping, pen: Pen, average: Average, *, faint: bool
-) -> Floats:
+def _draw_line(axes: Axes, traces: Traces, group: Grouping, pen: Pen, average: Average) -> Floats:
     """Draw the group from where all of its runs have begun, and return the line's values."""
-    blocks: dict[tuple[str, str], list[tuple[Floats, Floats]]] = {}
-    for run, env, seed in zip(group.runs.index, group.runs.env, group.runs.seed, strict=True):
-        if run in traces:
-            blocks.setdefault((env, seed), []).append(traces[run])
-    if not (logged := [xs for block in blocks.values() for xs, _ in block]):
+    if not (names := [run for run in group.runs.index if run in traces]):
         return np.empty(0)
+    logged = [traces[run][0] for run in names]
     grid = np.unique(np.concatenate(logged))
     grid = grid[grid >= max(xs[0] for xs in logged)]
     grid = grid[np.linspace(0, len(grid) - 1, min(len(grid), _MAX_POINTS)).round().astype(int)]
-    values = np.column_stack(
-        [np.mean([np.interp(grid, *trace) for trace in block], axis=0) for block in blocks.values()]
-    )
-    if faint:
-        centre = STATISTICS[average.statistic](values)
-    else:
-        centre, low, high = estimate_band(values, [env for env, _ in blocks], average.statistic)
-        axes.fill_between(grid, low, high, color=pen.colour, alpha=0.16, linewidth=0)
-    width, alpha, marker = *((0.5, 0.55) if faint else (1.1, 1)), "o" if len(grid) == 1 else ""
-    axes.plot(grid, centre, color=pen.colour, ls=pen.dashes, lw=width, alpha=alpha, marker=marker)
+    held = pd.DataFrame(np.array([np.interp(grid, *traces[run]) for run in names]), names)
+    blocks = group.by_block(held)
+    envs = blocks.index.get_level_values(0)
+    centre, low, high = estimate_band(blocks.to_numpy().T, envs, average.statistic)
+    axes.fill_between(grid, low, high, color=pen.colour, alpha=0.16, linewidth=0)
+    marker = "o" if len(grid) == 1 else ""
+    axes.plot(grid, centre, color=pen.colour, linestyle=pen.dashes, linewidth=1.1, marker=marker)
     # Runs that log at their own pace end a little apart, so early means by a whole row or more.
     gaps = [(xs[-1], xs[-1] - xs[-2] if len(xs) > 1 else 0) for xs in logged]
     if ends := [end for end, gap in gaps if end < grid[-1] and end + gap <= grid[-1]]:

@@ -72,7 +72,7 @@ def _read(name: str, folder: Path, files: set[str]) -> Run:
     for file in (PARAMS_FILE, _VARIANT_FILE):
         if file in files:
             if (content := read_json(folder / file)) is None:
-                raise ValueError(f"its {file} is damaged")
+                raise ValueError(f"its {file} is damaged: it must hold one JSON object")
             params |= _flat(content, "")
     is_ours = (
         _VARIANT_FILE not in files and "env" in params and params.keys() & {"wscheme", "agent"}
@@ -90,7 +90,7 @@ def _read(name: str, folder: Path, files: set[str]) -> Run:
 
 def _flat(content: Mapping[str, Any], prefix: str) -> dict[str, Any]:
     """Nested keys are joined with dots, and a list becomes its JSON text."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in content.items():
         if isinstance(value, dict):
             flat |= _flat(value, f"{prefix}{key}.")

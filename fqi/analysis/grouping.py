@@ -30,6 +30,8 @@ class Grouping:
     """`runs` has a row per run, under its name, with each setting as text; "" if it has none.
 
     The `named` settings were asked for. The `further` ones are needed to tell the runs apart.
+    Runs with the same number in `twins` are one run that was asked for in different words, as with
+    `--discount` at the MDP's own.
     """
 
     runs: pd.DataFrame
@@ -37,6 +39,7 @@ class Grouping:
     named: list[str]
     further: list[str]
     pooled: list[str]
+    twins: pd.Series
 
     @property
     def keys(self) -> list[str]:
@@ -56,6 +59,12 @@ class Grouping:
         """The settings that vary among the runs of one agent on one environment."""
         within = ["env", "agent"]
         return [name for name in self.settings if _splits(self.runs, within, name)]
+
+    def by_block(self, values: pd.Series | pd.DataFrame) -> pd.Series | pd.DataFrame:
+        """The mean of these runs' `values` for each environment and seed. Twins count once."""
+        runs = self.runs[self.runs.index.isin(values.index)]
+        each = values.loc[runs.index].groupby([runs.env, runs.seed, self.twins[runs.index]]).mean()
+        return each.groupby(level=[0, 1]).mean().dropna()
 
     def mishaps(self) -> dict[str, int]:
         statuses = self.runs.status.tolist()
@@ -87,7 +96,8 @@ def group_runs(results: pd.DataFrame, named: Names = (), pool: Names = ()) -> Gr
         known = [*named, *pooled, *further] + ["env"] * (name in _OF_THE_ENV)
         if _splits(runs, list(dict.fromkeys(known)), name):
             further.append(name)
-    return Grouping(runs, settings, named, further, pooled)
+    twins = runs.groupby(["env", "agent", "seed", *settings]).ngroup()
+    return Grouping(runs, settings, named, further, pooled, twins)
 
 
 def as_list(names: Names) -> list[str]:

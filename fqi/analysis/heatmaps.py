@@ -2,8 +2,9 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib import colormaps
@@ -58,26 +59,36 @@ def animate_grids(run: Folder, path: Folder, y: Names = MAPS, *, mdp: Source | N
     """Write `draw_grids` at each snapshot as a GIF. The colour scales stay the same throughout."""
     if Path(path).suffix.lower() != ".gif":
         raise ValueError(f"{path}: an animation's name must end in .gif")
-    opened, names = open_grid_run(run, mdp), as_list(y)
+    opened = open_grid_run(run, mdp)
     if (count := len(opened.snapshots)) == 1:
         raise ValueError(f"{run} has no snapshots to animate; sweep with --snapshot-every")
     chosen = np.linspace(0, count - 1, min(count, _MAX_FRAMES)).round().astype(int)
-    snapshots = [opened.snapshots[i] for i in chosen]
-    figure, grid = _figure(opened, names, snapshots)
-    canvas, frames = FigureCanvasAgg(figure), []
-    for snapshot in snapshots:
-        _name(figure, opened, snapshot)
-        for axes, name in zip(grid, names, strict=True):
-            _show(axes, opened, name, snapshot)
-        canvas.draw()  # type: ignore[no-untyped-call]
-        figure.set_layout_engine("none")  # so that nothing moves from here on
-        pixels = np.asarray(canvas.buffer_rgba())[..., :3]  # type: ignore[no-untyped-call]
-        frames.append(Image.fromarray(pixels).quantize(method=Image.Quantize.MAXCOVERAGE))
+    frames = list(_frames(opened, as_list(y), [opened.snapshots[i] for i in chosen]))
     pauses = [_FRAME_MILLISECONDS] * (len(frames) - 1) + [_LAST_MILLISECONDS]
     with replacing(Path(path).expanduser()) as file:
         frames[0].save(
             file, "GIF", save_all=True, append_images=frames[1:], duration=pauses, loop=0
         )
+
+
+def _frames(run: GridRun, names: list[str], snapshots: list[Snapshot]) -> Iterator[Image.Image]:
+    """Text is slow to draw, so the labels are drawn once and each frame is painted over them."""
+    figure, grid = _figure(run, names, snapshots)
+    canvas: Any = FigureCanvasAgg(figure)
+    (heading,) = figure.texts
+    heading.set_animated(True)
+    canvas.draw()
+    background = canvas.copy_from_bbox(figure.bbox)
+    for snapshot in snapshots:
+        canvas.restore_region(background)
+        heading.set_text(_heading(run, snapshot))
+        figure.draw_artist(heading)
+        for axes, name in zip(grid, names, strict=True):
+            _show(axes, run, name, snapshot)
+            for artist in (*axes.images, *axes.collections, *axes.spines.values()):
+                axes.draw_artist(artist)
+        pixels = np.asarray(canvas.buffer_rgba())[..., :3]
+        yield Image.fromarray(pixels).quantize(method=Image.Quantize.MAXCOVERAGE)
 
 
 def _figure(
@@ -92,15 +103,14 @@ def _figure(
     grid = [figure.add_subplot(rows, columns, i + 1) for i in range(len(names))]
     for axes, name in zip(grid, names, strict=True):
         _set_up(axes, run, name, snapshots)
-    _name(figure, run, snapshots[0])
+    figure.suptitle(_heading(run, snapshots[0]), fontsize="small", parse_math=False)
     return figure, grid
 
 
-def _name(figure: Figure, run: GridRun, snapshot: Snapshot) -> None:
+def _heading(run: GridRun, snapshot: Snapshot) -> str:
     env, scheme, arch, seed = (run.params.get(x) for x in ("env", "wscheme", "arch", "seed"))
     when = f"at the end ({run.status})" if snapshot.step is None else f"iteration {snapshot.step}"
-    text = f"{Path(str(env)).name}, {scheme}, {arch}, seed {seed}\n{when}"
-    figure.suptitle(text, fontsize="small", parse_math=False)
+    return f"{Path(str(env)).name}, {scheme}, {arch}, seed {seed}\n{when}"
 
 
 def _set_up(axes: Axes, run: GridRun, name: str, snapshots: Sequence[Snapshot]) -> None:

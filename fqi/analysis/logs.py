@@ -25,7 +25,7 @@ def read_logs(
     `step` comes first. A file without rows gets one of gaps. Where `cut_off` is true, the writer
     may have died in mid-row. `columns` limits what is parsed.
     """
-    frames = []
+    frames: list[pd.DataFrame] = []
     for start in range(0, len(paths), _BATCH_FILES):
         batches: defaultdict[bytes, dict[int, list[bytes]]] = defaultdict(dict)
         for i in range(start, min(start + _BATCH_FILES, len(paths))):
@@ -62,7 +62,7 @@ def _parse_batch(
     owner = np.repeat(list(files), [len(rows) for rows in files.values()])
     try:
         frame = _parse([header, *(row for rows in files.values() for row in rows)], columns)
-    except (ValueError, pd.errors.ParserWarning) as error:
+    except ValueError as error:
         if len(files) == 1:
             reason = " ".join(str(error).split())
             warnings.warn(f"cannot read {paths[owner[0]]}: {reason}", stacklevel=1)
@@ -82,14 +82,21 @@ def _parse_batch(
 def _parse(lines: list[bytes], columns: Collection[str] | None) -> pd.DataFrame:
     if b"," not in lines[0] and (b";" in lines[0] or b"\t" in lines[0]):
         raise ValueError("its columns must be separated by commas")
-    with warnings.catch_warnings(action="error", category=pd.errors.ParserWarning):
-        frame = pd.read_csv(
-            io.BytesIO(b"\n".join(lines)),
-            index_col=False,
-            skipinitialspace=True,
-            low_memory=False,
-            usecols=None if columns is None else lambda name: name in columns,
-        )
+    try:
+        with warnings.catch_warnings(action="error", category=pd.errors.ParserWarning):
+            frame = pd.read_csv(
+                io.BytesIO(b"\n".join(lines)),
+                index_col=False,
+                skipinitialspace=True,
+                low_memory=False,
+                usecols=None if columns is None else lambda name: name in columns,
+            )
+    except pd.errors.ParserWarning:
+        raise ValueError("its rows have more cells than its first line has names") from None
+    # pandas writes its own index without a name, and a comma at each line's end adds a column.
+    for name in frame.columns[1:]:
+        if name.startswith("Unnamed: ") and frame.pop(name).notna().any():
+            raise ValueError("its first line must name every column")
     return frame.rename(columns=str.strip)
 
 

@@ -3,10 +3,12 @@
 import math
 import textwrap
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.lines import Line2D
 
 from fqi.analysis import style
@@ -36,20 +38,22 @@ def draw_panels(
     """A figure with a panel per environment, or with one if `average` pools "env".
 
     `kind` is one of KINDS: by default a comparison if `x` is a setting, and else curves. Without
-    `y`, each panel shows the best measure of success that its runs have.
+    `y`, each panel shows the best measure of success that its runs have. Without `by`, curves that
+    are too many to tell apart are pooled into one per scheme or agent, and the figure says so.
     """
     settings = [*setting_names(results), "env", "agent"]
     kind = kind or ("comparison" if x in settings else "curves")
     _check(results, kind, y, x)
-    by = as_list(by) or [
-        name for name in _methods(results) if name not in (x, *as_list(average.pool))
-    ]
+    pool, asked = as_list(average.pool), as_list(by)
+    by = asked or [name for name in _methods(results) if name not in (x, *pool)]
     across = [str(x)] * (kind == "comparison")
-    apart = ["env"] * ("env" not in (*as_list(average.pool), *by, x))
-    grouping = group_runs(results, [*apart, *across, *by], average.pool)
-    lines = [name for name in grouping.keys if name not in (*apart, *across)]
+    apart = ["env"] * ("env" not in (*pool, *by, x))
+    grouping = group_runs(results, [*apart, *across, *by], pool)
     if kind == "errors":
         return _draw_errors(results, grouping, average)
+    if kind == "curves" and not asked:
+        grouping = _thinned(grouping, by)
+    lines = [name for name in grouping.keys if name not in (*apart, *across)]
     plan: Curves | Comparison | Scatter
     height = _HEIGHT
     if kind == "comparison":
@@ -84,7 +88,14 @@ def _check(results: pd.DataFrame, kind: str, y: str | None, x: str | None) -> No
 
 def _methods(results: pd.DataFrame) -> list[str]:
     """What names a line if the caller does not say."""
-    return [name for name in ("agent", "wscheme") if has_values(results, name)]
+    names = setting_names(results)
+    return [n for n in ("agent", "wscheme", "folder") if n in names and has_values(results, n)]
+
+
+def _thinned(grouping: Grouping, by: list[str]) -> Grouping:
+    if len(grouping.runs[[*by, *grouping.further]].drop_duplicates()) <= style.MAX_LINES:
+        return grouping
+    return replace(grouping, further=[], pooled=[*grouping.pooled, *grouping.further])
 
 
 def _panels(grouping: Grouping, names: list[str], *, by_kind: bool) -> Iterator[Panel]:
@@ -105,11 +116,7 @@ def _draw_errors(results: pd.DataFrame, grouping: Grouping, average: Average) ->
         for title, group in _panels(grouping, grouping.keys, by_kind=False)
         if logged & set(group.runs.index) or (group.runs.agent == "fqi").any()
     ]
-    if len(panels) > _MAX_ERROR_PANELS:
-        raise ValueError(
-            f"the runs differ in {', '.join(grouping.keys)}, which makes {len(panels)} panels "
-            f"where {_MAX_ERROR_PANELS} fit; filter the runs, or pool some of these settings"
-        )
+    style.check_room(grouping.keys, len(panels), _MAX_ERROR_PANELS, "panels")
     figure, grid = _frame(panels, error_handles(results), _HEIGHT)
     for axes, (_, group) in zip(grid, panels, strict=True):
         rows = results[results.run.isin(group.runs.index)]
@@ -125,7 +132,7 @@ def _frame(
     rows = math.ceil(len(panels) / columns)
     listed, legend_columns, legend_rows = style.legend_shape(handles, columns * _WIDTH - 0.1)
     size = columns * _WIDTH, rows * height + _LEGEND_ROW * legend_rows
-    figure = Figure(figsize=size, layout="constrained")
+    figure = Figure(figsize=size, layout=ConstrainedLayoutEngine(hspace=0.06, wspace=0.04))
     grid = [figure.add_subplot(rows, columns, i + 1) for i in range(len(panels))]
     for axes, (title, _) in zip(grid, panels, strict=True):
         axes.set_title(textwrap.fill(title, 42), fontsize="small", parse_math=False)

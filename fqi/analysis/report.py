@@ -118,7 +118,7 @@ def _effects(results: pd.DataFrame, grouping: Grouping) -> Iterator[Table]:
         among, found = group_runs(rows), []
         varying = ["agent"] * (among.runs.agent.nunique() > 1) + among.varying()
         for name in varying:
-            base = among.runs[name].value_counts(sort=False).idxmax()
+            base = _baseline(among.runs, name, [] if name == "agent" else varying)
             gains = paired_differences(
                 rows, y, by=name, baseline=base, average=Average(pool=varying)
             )
@@ -128,10 +128,17 @@ def _effects(results: pd.DataFrame, grouping: Grouping) -> Iterator[Table]:
             found.append(pd.DataFrame(cells, gains.index).join(gains[["pairs", *MISHAPS]]))
         if any(len(part) for part in found):
             caption = (
-                f"{words}: the mean difference from each setting's commonest value, with its 95% "
+                f"{words}: the mean difference between two values of a setting, with its 95% "
                 "interval. A pair of runs has the same environment, seed and other settings."
             )
             yield _from_frame(pd.concat([part for part in found if len(part)]), caption)
+
+
+def _baseline(runs: pd.DataFrame, name: str, varying: list[str]) -> str:
+    """The value of a setting that the most runs can be paired with."""
+    cells = runs.groupby(["env", "seed", *(other for other in varying if other != name)])
+    partners = cells[name].transform("nunique") - 1
+    return str(partners.groupby(runs[name]).sum().idxmax())
 
 
 def _mishaps(runs: Sequence[Run]) -> Table:

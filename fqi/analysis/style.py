@@ -40,7 +40,7 @@ _MARKERS = "os^DvP<>"
 _SELF_EXPLAINING = ("env", "wscheme", "agent", "arch", "run", "folder", "status")
 _MAX_IN_LEGEND = 100  # far more than can be told apart
 _LETTER_INCHES, _HANDLE_INCHES, _AXIS_INCHES = 0.055, 0.36, 0.42
-_LOG_RANGE = 100
+_LOG_RANGE, _MAX_IN_NOTE = 100, 4
 
 
 @dataclass(frozen=True)
@@ -72,10 +72,20 @@ def choose_pens(grouping: Grouping, names: Sequence[str]) -> Pens:
     return pens
 
 
+def check_room(names: Sequence[str], count: int, limit: int, things: str) -> None:
+    if count > limit:
+        raise ValueError(
+            f"the runs differ in {', '.join(names)}, which makes {count} {things} where {limit} "
+            "fit; filter the runs (--where), or average over some of these settings (--pool)"
+        )
+
+
 def name_group(labels: Mapping[str, str]) -> str:
     """Such as "uniform, ent_wt 0.1". A setting that the group does not have is left out."""
     words = [x if name in _SELF_EXPLAINING else f"{name} {x}" for name, x in labels.items() if x]
-    return ", ".join(words) or ", ".join(f"no {name}" for name in labels)
+    if words or not labels:
+        return ", ".join(words)
+    return "other" if len(labels) > 1 else f"no {next(iter(labels))}"
 
 
 def dagger(group: Grouping) -> str:
@@ -107,18 +117,23 @@ def describe_average(grouping: Grouping, average: Average, has_value: pd.Series)
         clauses = [f"{name} and range over seeds"]
     else:
         clauses = [f"{name} and 95% interval"]
+    clauses += ["none where an env has one seed"] * bool(seeds.min() == 1 < seeds.max())
     clauses += count_runs(grouping, has_value)
     if pooled := [name for name in grouping.pooled if runs[name].nunique() > 1]:
-        clauses.append("pooled over " + ", ".join(pooled))
+        clauses.append(f"pooled over {_listed(pooled)}")
     mixed = pooled + ["env"] * (not apart)
     if mixed and keys:
         mixes = {frozenset(rows[mixed].itertuples(index=False)) for _, rows in valued.groupby(keys)}
-        clauses += [f"groups differ in their mix of {', '.join(mixed)}"] * (len(mixes) > 1)
-    if repeats := runs.duplicated(list({*cell, "seed", "agent", *grouping.settings})).sum():
-        clauses.append(f"{repeats} repeat a seed, which counts once")
+        clauses += [f"groups differ in their mix of {_listed(mixed)}"] * (len(mixes) > 1)
+    if repeats := runs[cell].assign(twin=grouping.twins).duplicated().sum():
+        clauses.append(f"{repeats} repeat another, and count once")
     is_derived = set(keys) - {*grouping.settings, "agent"}
     tied = [name for name in grouping.varying() if name not in (*keys, *pooled)]
     return clauses + [f"groups also differ in {', '.join(tied)}"] * bool(tied and not is_derived)
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(names) if len(names) <= _MAX_IN_NOTE else f"{len(names)} settings"
 
 
 def dress(axes: Axes, x: str, y: str) -> None:
@@ -165,8 +180,10 @@ def add_footer(axes: Axes, handles: Sequence[Line2D], note: Sequence[str]) -> No
     listed, columns, _ = legend_shape(handles, inches)
     if listed:
         labels = [str(handle.get_label()) for handle in listed]
-        where = {"loc": f"upper {side}", "bbox_to_anchor": (anchor, 0), "bbox_transform": below}
-        legend = axes.legend(listed, labels, ncols=columns, borderaxespad=0, **LEGEND | where)
+        look = LEGEND | {"loc": f"upper {side}", "ncols": columns, "borderaxespad": 0}
+        legend = axes.legend(
+            listed, labels, bbox_to_anchor=(anchor, 0), bbox_transform=below, **look
+        )
         for text in legend.get_texts():
             text.set_parse_math(False)
     axes.annotate(

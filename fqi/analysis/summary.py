@@ -105,7 +105,7 @@ def summary_tables(results: pd.DataFrame, max_rows: int | None = None) -> Iterat
             others = []
         shown = _SHOWN.get(kind) or dict([(default_y(rows),) * 2])
         finals = {
-            header: final_values(rows, column) if column in rows else grouping.runs.env[:0]
+            header: final_values(rows, column) if column in rows else pd.Series()
             for column, header in shown.items()
             if kind == FITTED or has_values(rows, column)
         }
@@ -122,7 +122,9 @@ def _table(
     if not columns["seeds"].equals(sizes := cell.groupby(cell).size()):
         columns["runs"] = sizes
     for header, values in finals.items():
-        by_seed = values.reindex(runs.index).astype(float).groupby([cell, runs.seed]).mean()
+        keyed = [cell, runs.seed, grouping.twins[runs.index]]
+        once = values.reindex(runs.index).astype(float).groupby(keyed).mean()
+        by_seed = once.groupby(level=[0, 1]).mean()
         spread = by_seed.groupby(level=0).agg(["mean", "min", "max", "count"])
         columns[header] = pd.Series([_format(header, *row) for row in spread.to_numpy()])
     for status in MISHAPS:

@@ -1,0 +1,104 @@
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from matplotlib.quiver import Quiver
+from numpy.testing import assert_allclose
+from PIL import Image
+
+from fqi import analysis
+from fqi.cli import main
+
+from folders import new_axes
+
+NAN = np.nan
+
+
+@pytest.fixture(scope="module")
+def made(tmp_path_factory):
+    """Value iteration in a corridor: after k + 1 backups, V at the reward is 2 - 2^-k."""
+    folder = tmp_path_factory.mktemp("corridor")
+    (folder / "map.txt").write_text("SOR#\n")
+    flags = "--arch tabular --optimizer lstsq --ent-wt 0 --discount 0.5 --iterations 40 --seed 0"
+    paths = ["--env", str(folder / "map.txt"), "--out", str(folder / "runs")]
+    assert main(["sweep", *paths, *flags.split(), "--snapshot-every", "20"]) == 0
+    return next(folder.glob("runs/map*"))
+
+
+@pytest.fixture
+def run(made, in_tmp_path):
+    return shutil.copytree(made, Path("run"))
+
+
+def cells(run, what, **options):
+    analysis.plot_grid(axes := new_axes(), run, what, **options)
+    return axes.images[0].get_array().filled(NAN)[0], axes
+
+
+def edit(run, **changes):
+    params = json.loads((run / "params.json").read_text())
+    (run / "params.json").write_text(json.dumps(params | changes))
+
+
+def test_the_maps_of_a_solved_corridor(run):
+    assert_allclose(cells(run, "value")[0], [0.5, 1, 2, NAN], atol=1e-6)
+    assert_allclose(cells(run, "error")[0], [0, 0, 0, NAN], atol=1e-6)
+    assert_allclose(cells(run, "weights")[0], [0.25, 0.25, 0.25, NAN])
+    rewards, axes = cells(run, "policy")
+    assert_allclose(rewards, [0, 0, 1, NAN])
+    (arrows,) = (part for part in axes.collections if isinstance(part, Quiver))
+    assert np.c_[arrows.X, np.sign(arrows.U), arrows.V][:2].tolist() == [[0, 1, 0], [1, 1, 0]]
+
+
+def test_a_snapshot_shows_its_own_iteration(run):
+    with np.load(run / "q.npz") as arrays:
+        first, last = arrays["snapshot_q"][0], arrays["q"]
+    assert_allclose(cells(run, "value", step=0)[0][:3], first.max(axis=1)[:3])
+    assert_allclose(
+        cells(run, "error", step=0)[0][:3], abs(first - last).max(axis=1)[:3], atol=1e-6
+    )
+    with pytest.raises(ValueError, match="iteration 7; it kept one every 20, up to 20"):
+        cells(run, "value", step=7)
+
+
+def test_a_q_that_overflowed_is_not_taken_for_walls(run):
+    np.savez(run / "q.npz", q=np.full((4, 5), NAN), weights=np.full((4, 5), NAN))
+    figure = analysis.draw_grids(run)
+    figure.draw_without_rendering()
+    assert_allclose(figure.axes[0].images[0].get_array().filled(NAN), [[1e5, 1e5, 1e5, NAN]])
+    with pytest.raises(ValueError, match="sweep with --snapshot-every"):
+        analysis.animate_grids(run, "a.gif")
+
+
+def test_the_command_draws_and_animates_a_run_folder(run):
+    assert main(["plot", "run", "--kind", "grid", "--y", "error", "--step", "20"]) == 0
+    assert (run / "plot-grid-error.png").read_bytes().startswith(b"\x89PNG")
+    assert main(["plot", "run", "--kind", "grid", "--y", "value", "--out", "a.gif"]) == 0
+    with Image.open("a.gif") as animation:
+        frames = []
+        for i in range(animation.n_frames):
+            animation.seek(i)
+            frames.append(np.array(animation.convert("RGB"), float)[animation.height // 2 :])
+    assert len(frames) == 3
+    assert abs(frames[1] - frames[0]).mean() > 5 * abs(frames[2] - frames[1]).mean()
+
+
+def test_the_mdp_must_be_the_runs_own_and_code_is_not_run_unasked(run, made):
+    Path("my.py").write_text("raise SystemExit('it ran')")
+    for changes, message in [
+        ({"env_digest": "other"}, "has changed since the run; name the MDP with --mdp"),
+        ({"env": "moved.txt"}, "moved.txt.*name the MDP with --mdp"),
+        ({"env": "my.py:make"}, "is code, which is not run unasked"),
+    ]:
+        edit(run, **changes)
+        with pytest.raises(ValueError, match=message):
+            cells(run, "value")
+    assert cells(run, "value", mdp=made.parents[1] / "map.txt")[0][2] == pytest.approx(2)
+    for mdp, message in [("cliffwalk", "only a grid"), ("grid16onehot", "has a Q of shape")]:
+        with pytest.raises(ValueError, match=message):
+            cells(run, "value", mdp=mdp)
+    (run / "q.npz").write_bytes(b"PK\x03\x04")
+    with pytest.raises(ValueError, match="is damaged"):
+        cells(run, "value", mdp="grid16onehot")
