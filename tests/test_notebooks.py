@@ -2,23 +2,29 @@
 
 import nbformat
 import pytest
-from jupyter_client import KernelManager
+from jupyter_client import AsyncKernelManager
 from nbclient import NotebookClient
+from nbclient.util import run_sync
 
 from examples import ROOT
-from folders import write_mixture
+from folders import write_deep, write_run
 
 NOTEBOOKS = sorted((ROOT / "plots").glob("*.ipynb"))
-TOY = "SIZE = '--seed 0 --iterations 2 --max-project-steps 2 --workers 1'"
+TOY = "SIZE = '--seed 0 --iterations 2 --max-project-steps 2 --workers 1'\nWIDTHS = '2'"
+START = """
+%reset -f
+%config InlineBackend.print_figure_kwargs = dict(bbox_inches=None)  # saves drawing twice
+%cd "{}"
+"""
 
 
 @pytest.fixture(scope="module")
 def kernel():
     """One serves them all, since its imports take longer than a toy sweep."""
-    manager = KernelManager(ip="127.0.0.1")
-    manager.start_kernel(extra_arguments=["--HistoryManager.enabled=False"])
+    manager = AsyncKernelManager(ip="127.0.0.1")
+    run_sync(manager.start_kernel)(extra_arguments=["--HistoryManager.enabled=False"])
     yield manager
-    manager.shutdown_kernel()
+    run_sync(manager.shutdown_kernel)()
 
 
 def execute(path, kernel, checkout, parameters=TOY):
@@ -28,8 +34,7 @@ def execute(path, kernel, checkout, parameters=TOY):
     (cell,) = (cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ()))
     cell.source += "\n" + parameters
     (checkout / "plots").mkdir()
-    start = f"%reset -f\nimport os\nos.chdir({str(checkout / 'plots')!r})\ndel os"
-    notebook.cells.insert(0, nbformat.v4.new_code_cell(start))
+    notebook.cells.insert(0, nbformat.v4.new_code_cell(START.format(checkout / "plots")))
     client = NotebookClient(notebook, km=kernel)
     try:
         client.execute()
@@ -54,7 +59,8 @@ def test_a_notebook_makes_its_sweep_and_draws_it(path, kernel, tmp_path):
 
 
 def test_the_last_notebook_draws_any_folder(kernel, tmp_path):
-    write_mixture(folder := tmp_path / "my runs")
+    write_deep(folder := tmp_path / "my runs", [1, 2])
+    write_run(folder, [0, 1])
     assert count_images(execute(NOTEBOOKS[-1], kernel, tmp_path, f"FOLDER = {str(folder)!r}")) == 1
     assert {"curves.pdf", "report.html"} < {path.name for path in folder.iterdir()}
     assert not (tmp_path / "runs").exists()

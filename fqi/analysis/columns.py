@@ -20,6 +20,8 @@ _TITLES = {
     "q_error_max": "max |Q − Q*|",
     "q_error_rms": "RMS of Q − Q*",
     "q_bias": "mean of Q − Q*",
+    "ground_truth_error_max": "max |ΠQ* − Q*|",
+    "project_loss": "loss on the fitted data",
     "weight_entropy": "entropy of the weights",
     "weight_entropy_normalized": "normalised entropy of the weights",
     "distributional_shift_tv": "shift of the weights (total variation)",

@@ -73,16 +73,17 @@ class Comparison:
         for key, line in grouping.split(self.lines):
             points = {label: group for (label,), group in line.split([x])}
             drawn.append(self._draw_line(axes, key, points, finals))
-        value_scale, names = style.scale_for(y, drawn), [label or "none" for label in self.places]
+        style.rescale(axes, "x" if self.downwards else "y", y, drawn)
+        names = [label or "none" for label in self.places]
         if self.downwards:
-            axes.set(xscale=value_scale, ylim=(len(names) - 0.5, -0.5))
+            axes.set_ylim(len(names) - 0.5, -0.5)
             axes.set_yticks(range(len(names)), names, parse_math=False)
             axes.set_yticks(np.arange(len(names) - 1) + 0.5, minor=True)
             axes.tick_params(axis="y", which="both", length=0)
             axes.grid(axis="y", which="minor", color="0.92", linewidth=0.6)
             style.dress(axes, y, "" if x in ("wscheme", "env", "agent") else x)
         else:
-            axes.set(xscale="log" if self.scale == "log" else "linear", yscale=value_scale)
+            axes.set_xscale("log" if self.scale == "log" else "linear")
             axes.set_xticks(list(self.places.values()), names, parse_math=False)
             axes.xaxis.set_minor_locator(NullLocator())
             if self.scale == "names":
@@ -124,7 +125,9 @@ class Comparison:
         every = np.sort(list(self.places.values()))
         if self.scale == "log":
             return np.asarray(places * (every[1:] / every[:-1]).min() ** (0.2 * shift))
-        return places + shift * (0.7 if self.scale == "names" else 0.1 * np.diff(every).min())
+        if self.scale == "names":
+            return places + shift * min(0.75, 0.18 * len(self.pens))
+        return np.asarray(places + shift * 0.1 * np.diff(every).min())
 
 
 @dataclass(frozen=True)
@@ -154,7 +157,8 @@ class Scatter:
             faces = np.where(group.runs.status.isin(MISHAPS), "white", pen.colour).tolist()
             dots = axes.scatter(xs[names], ys[names], size, faces, marker=pen.marker, alpha=0.7)
             dots.set(edgecolor=pen.colour, linewidth=0.6)
-        axes.set(xscale=style.scale_for(x, [xs]), yscale=style.scale_for(y, [ys]))
+        style.rescale(axes, "x", x, [xs])
+        style.rescale(axes, "y", y, [ys])
         style.dress(axes, x, y)
         counts = style.count_runs(grouping, xs.notna() & ys.notna())
         note = [_final(self.average), *(c + " (hollow)" * c.startswith("†") for c in counts)]

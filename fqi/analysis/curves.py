@@ -153,7 +153,7 @@ def _draw_line(axes: Axes, traces: Traces, group: Grouping, pen: Pen, average: A
 def _finish(axes: Axes, x: str, y: str, drawn: list[Floats]) -> list[str]:
     """Dress the axes, and return the clause that explains any crosses."""
     style.dress(axes, x, y)
-    axes.set_yscale(style.scale_for(y, drawn))
+    style.rescale(axes, "y", y, drawn)
     if x in ("step", "env_steps", "total_samples"):
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 2.5, 5, 10]))
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))

@@ -88,7 +88,7 @@ def _frames(run: GridRun, names: list[str], snapshots: list[Snapshot]) -> Iterat
             for artist in (*axes.images, *axes.collections, *axes.spines.values()):
                 axes.draw_artist(artist)
         pixels = np.asarray(canvas.buffer_rgba())[..., :3]
-        yield Image.fromarray(pixels).quantize(method=Image.Quantize.MAXCOVERAGE)
+        yield Image.fromarray(pixels).quantize()
 
 
 def _figure(
@@ -108,9 +108,9 @@ def _figure(
 
 
 def _heading(run: GridRun, snapshot: Snapshot) -> str:
-    env, scheme, arch, seed = (run.params.get(x) for x in ("env", "wscheme", "arch", "seed"))
+    names = [Path(str(run.params.get(name))).name for name in ("env", "wscheme", "arch")]
     when = f"at the end ({run.status})" if snapshot.step is None else f"iteration {snapshot.step}"
-    return f"{Path(str(env)).name}, {scheme}, {arch}, seed {seed}\n{when}"
+    return f"{', '.join(names)}, seed {run.params.get('seed')}\n{when}"
 
 
 def _set_up(axes: Axes, run: GridRun, name: str, snapshots: Sequence[Snapshot]) -> None:
@@ -129,7 +129,8 @@ def _set_up(axes: Axes, run: GridRun, name: str, snapshots: Sequence[Snapshot]) 
     else:
         image.set_norm(Normalize(0, high or 1))
     bar = axes.figure.colorbar(image, cax=axes.inset_axes((1.04, 0, 0.05, 1)))
-    bar.ax.tick_params(which="both", labelsize="x-small")
+    bar.minorticks_off()
+    bar.ax.tick_params(labelsize="x-small")
     bar.ax.yaxis.get_offset_text().set_fontsize("x-small")
     axes.set_title(label, fontsize="small")
     axes.set(xticks=[], yticks=[])

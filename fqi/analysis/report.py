@@ -129,7 +129,8 @@ def _effects(results: pd.DataFrame, grouping: Grouping) -> Iterator[Table]:
         if any(len(part) for part in found):
             caption = (
                 f"{words}: the mean difference between two values of a setting, with its 95% "
-                "interval. A pair of runs has the same environment, seed and other settings."
+                "interval (their range, for up to 4 seeds on one environment). "
+                "A pair of runs has the same environment, seed and other settings."
             )
             yield _from_frame(pd.concat([part for part in found if len(part)]), caption)
 

@@ -37,10 +37,10 @@ LEGEND: dict[str, Any] = {
 
 _DASHES: tuple[LineStyleType, ...] = ("-", "--", ":", "-.")
 _MARKERS = "os^DvP<>"
-_SELF_EXPLAINING = ("env", "wscheme", "agent", "arch", "run", "folder", "status")
+_SELF_EXPLAINING = ("env", "wscheme", "agent", "arch", "data", "run", "folder", "status")
 _MAX_IN_LEGEND = 100  # far more than can be told apart
 _LETTER_INCHES, _HANDLE_INCHES, _AXIS_INCHES = 0.055, 0.36, 0.42
-_LOG_RANGE, _MAX_IN_NOTE = 100, 4
+_LOG_RANGE, _MAX_IN_NOTE = 10, 4
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,8 @@ def check_room(names: Sequence[str], count: int, limit: int, things: str) -> Non
 
 def name_group(labels: Mapping[str, str]) -> str:
     """Such as "uniform, ent_wt 0.1". A setting that the group does not have is left out."""
-    words = [x if name in _SELF_EXPLAINING else f"{name} {x}" for name, x in labels.items() if x]
+    bare = {name for name in _SELF_EXPLAINING if labels.get(name) != "none"}
+    words = [x if name in bare else f"{name} {x}" for name, x in labels.items() if x]
     if words or not labels:
         return ", ".join(words)
     return "other" if len(labels) > 1 else f"no {next(iter(labels))}"
@@ -117,7 +118,7 @@ def describe_average(grouping: Grouping, average: Average, has_value: pd.Series)
         clauses = [f"{name} and range over seeds"]
     else:
         clauses = [f"{name} and 95% interval"]
-    clauses += ["none where an env has one seed"] * bool(seeds.min() == 1 < seeds.max())
+    clauses += ["none for a single seed"] * bool(seeds.min() == 1 < seeds.max())
     clauses += count_runs(grouping, has_value)
     if pooled := [name for name in grouping.pooled if runs[name].nunique() > 1]:
         clauses.append(f"pooled over {_listed(pooled)}")
@@ -148,14 +149,14 @@ def dress(axes: Axes, x: str, y: str) -> None:
     axes.spines[["top", "right"]].set_visible(False)
 
 
-def scale_for(column: str, values: Iterable[ArrayLike]) -> str:
-    """Errors and losses that span orders of magnitude get a logarithmic scale."""
+def rescale(axes: Axes, axis: str, column: str, values: Iterable[ArrayLike]) -> None:
+    """Errors and losses that span an order of magnitude get a logarithmic scale."""
     drawn = np.concatenate([[], *values])
     drawn = drawn[np.isfinite(drawn)]
-    if not re.search("error|loss|diff_abs", column, re.IGNORECASE) or (drawn < 0).any():
-        return "linear"
+    is_size = re.search("error|loss|diff_abs", column, re.IGNORECASE) and (drawn >= 0).all()
     positive = drawn[drawn > 0]
-    return "log" if len(positive) and positive.max() >= _LOG_RANGE * positive.min() else "linear"
+    if is_size and len(positive) and positive.max() >= _LOG_RANGE * positive.min():
+        axes.set(**{f"{axis}scale": "log"})
 
 
 def legend_shape(handles: Sequence[Line2D], inches: float) -> tuple[list[Line2D], int, int]:
@@ -180,14 +181,14 @@ def add_footer(axes: Axes, handles: Sequence[Line2D], note: Sequence[str]) -> No
     listed, columns, _ = legend_shape(handles, inches)
     if listed:
         labels = [str(handle.get_label()) for handle in listed]
-        look = LEGEND | {"loc": f"upper {side}", "ncols": columns, "borderaxespad": 0}
+        look: dict[str, Any] = dict(LEGEND, loc=f"upper {side}", ncols=columns, borderaxespad=0)
         legend = axes.legend(
             listed, labels, bbox_to_anchor=(anchor, 0), bbox_transform=below, **look
         )
         for text in legend.get_texts():
             text.set_parse_math(False)
     axes.annotate(
-        textwrap.fill("; ".join(note), max(20, int(inches / _LETTER_INCHES * 1.1))),
+        _wrapped(note, max(20, int(inches / _LETTER_INCHES * 1.1))),
         (anchor, 0),
         (0, -2 if listed else 0),
         xycoords=legend if listed else below,
@@ -199,3 +200,9 @@ def add_footer(axes: Axes, handles: Sequence[Line2D], note: Sequence[str]) -> No
         parse_math=False,
         annotation_clip=False,
     )
+
+
+def _wrapped(clauses: Sequence[str], letters: int) -> str:
+    """Lines break between the clauses, and within one only if it is too long."""
+    whole = [x.replace(" ", "\N{NO-BREAK SPACE}") if len(x) < letters else x for x in clauses]
+    return textwrap.fill("; ".join(whole), letters).replace("\N{NO-BREAK SPACE}", " ")

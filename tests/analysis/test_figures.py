@@ -137,6 +137,10 @@ def test_each_kind_of_run_gets_its_own_panel_and_measure(tmp_path):
     ]
     assert legend(figure) == ["other", "a2c", "dqn", "fqi, pi †3", "fqi, w"]
     assert lines(figure.axes[1])[1].get_color() == lines(figure.axes[2])[0].get_color()
+    both = fqi.load_results(tmp_path).query("env == 'e' and wscheme != 'pi'")
+    analysis.plot_comparison(axes := new_axes(), both, Y, x="agent")
+    assert [label.get_text() for label in axes.get_xticklabels()] == ["dqn", "fqi"]
+    assert list(lines(axes)[0].get_ydata()) == [0.25, 0.75]
     with pytest.raises(ValueError, match="only some of these runs count env_steps"):
         draw(analysis.plot_curves, tmp_path, Y)
 
