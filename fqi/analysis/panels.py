@@ -135,7 +135,7 @@ def _frame(
     figure = Figure(figsize=size, layout=ConstrainedLayoutEngine(hspace=0.06, wspace=0.04))
     grid = [figure.add_subplot(rows, columns, i + 1) for i in range(len(panels))]
     for axes, (title, _) in zip(grid, panels, strict=True):
-        axes.set_title(textwrap.fill(title, 42), fontsize="small", parse_math=False)
+        axes.set_title(textwrap.fill(title, 36), fontsize="small", parse_math=False)
     if listed:
         labels = [str(handle.get_label()) for handle in listed]
         legend = figure.legend(
