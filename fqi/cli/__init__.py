@@ -7,13 +7,15 @@ from collections.abc import Sequence
 
 import fqi
 from fqi.checks import unknown_name
-from fqi.cli import deep, listing, reproduce, solve, status, sweep
+from fqi.cli import deep, listing, plot, report, reproduce, solve, status, sweep
 
 _COMMANDS = {
     "sweep": sweep,
     "deep": deep,
-    "status": status,
     "solve": solve,
+    "status": status,
+    "plot": plot,
+    "report": report,
     "reproduce": reproduce,
     "list": listing,
 }

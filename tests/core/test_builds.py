@@ -62,10 +62,18 @@ def test_fqi_simd_forces_a_path():
     assert "choose from baseline" in python("-c", program, FQI_SIMD="mmx").stderr
 
 
+HELP_OF_EVERY_COMMAND = """
+import contextlib, fqi.cli
+for command in [*fqi.cli._COMMANDS, "deep play"]:
+    with contextlib.suppress(SystemExit):
+        fqi.cli.main([*command.split(), "--help"])
+fqi.cli.main(['list'])"""
+
+
 @pytest.mark.parametrize(
     ("program", "allowed"),
     [
-        ("import fqi.cli; fqi.cli.main(['list']); fqi.cli.sweep._parser().format_help()", []),
+        (HELP_OF_EVERY_COMMAND, []),
         ("import fqi; fqi.run(fqi.Settings(iterations=1, wscheme='online'))", ["scipy"]),
     ],
 )
