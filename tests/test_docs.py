@@ -63,7 +63,7 @@ def test_every_name_is_documented():
 
 @pytest.mark.parametrize("agent", AGENTS.builtins)
 def test_every_setting_and_column_of_an_agent_is_documented(agent):
-    early = {} if agent == "a2c" else {"warmup_steps": 0}
+    early = {"n_steps": 5} if agent == "a2c" else {"warmup_steps": 0}
     result = deep.run(agent, env="cliffwalk", arch="4", steps=256, log_period_steps=256, **early)
     ctx, manual = result.agent._ctx, text("deep") + text("agents")
     flags = ["--" + field.name.replace("_", "-") for field in dataclasses.fields(ctx.settings)]

@@ -90,7 +90,7 @@ class Comparison:
                 axes.set_xlim(-0.5, len(names) - 0.5)
             style.dress(axes, x, y)
         note = style.describe_average(grouping, self.average, finals.notna())
-        return [_final(self.average), *note]
+        return [*_final(self.average, results), *note]
 
     def _draw_line(
         self, axes: Axes, key: tuple[str, ...], points: dict[str, Grouping], finals: pd.Series
@@ -161,10 +161,12 @@ class Scatter:
         style.rescale(axes, "y", y, [ys])
         style.dress(axes, x, y)
         counts = style.count_runs(grouping, xs.notna() & ys.notna())
-        note = [_final(self.average), *(c + " (hollow)" * c.startswith("†") for c in counts)]
+        note = _final(self.average, results) + [c + " (hollow)" * (c[0] == "†") for c in counts]
         mixed = [name for name in grouping.varying() if name not in self.inked]
         return note + [f"runs also differ in {', '.join(mixed)}"] * bool(mixed)
 
 
-def _final(average: Average) -> str:
-    return "last row" if average.last == 1 else f"last {average.last} rows"
+def _final(average: Average, results: pd.DataFrame) -> list[str]:
+    if results.run.is_unique:
+        return []
+    return ["last row" if average.last == 1 else f"last {average.last} rows"]

@@ -1,6 +1,5 @@
 """Play a checkpoint's greedy policy: into a GIF, a file of trajectories, or a figure."""
 
-import argparse
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from pathlib import Path
@@ -10,6 +9,7 @@ import numpy as np
 
 from fqi.checks import COUNT, FRACTION
 from fqi.cli.flags import Parser, number
+from fqi.cli.outputs import FIGURES, check_output, user_path
 
 if TYPE_CHECKING:
     from fqi.deep.plan import Plan
@@ -17,19 +17,22 @@ if TYPE_CHECKING:
 
 # What takes in each step, and what then writes the file.
 _Output = tuple[Callable[["Step"], None], Callable[[Path], None]]
-_SUFFIXES = {"gif": (".gif",), "trajectories": (".npz",), "distributions": (".png", ".pdf", ".svg")}
+_SUFFIXES = {"gif": (".gif",), "trajectories": (".npz",), "distributions": FIGURES}
 
 
 def main(arguments: Sequence[str]) -> int:
     asked = _parser().parse(arguments)
-    paths, episodes = _paths(asked), COUNT.integer("episodes", asked.episodes)
+    episodes = COUNT.integer("episodes", asked.episodes)
+    paths = {kind: path for kind in _SUFFIXES if (path := getattr(asked, kind))}
+    for kind, path in paths.items():
+        check_output(kind, path, _SUFFIXES[kind])
     from fqi.deep.keeping import find_checkpoint
     from fqi.deep.playing import games, play
     from fqi.deep.restoring import restore
 
     given = {"env": asked.env, "seed": asked.seed, "horizon": asked.horizon}
     changes = {name: x for name, x in given.items() if x is not None}
-    checkpoint = find_checkpoint(asked.checkpoint.expanduser())
+    checkpoint = find_checkpoint(asked.checkpoint)
     agent, plan = restore(checkpoint, changes, trust=asked.trust)
     epsilon = plan.settings.eval_epsilon if asked.epsilon is None else asked.epsilon
     epsilon, seed = FRACTION.number("epsilon", epsilon), plan.seed("evaluation")
@@ -55,10 +58,12 @@ def _parser() -> Parser:
     parser = Parser("deep play", __doc__)
     parser.usage = "%(prog)s CHECKPOINT [flags]"
     add = parser.add_argument
-    add("checkpoint", type=Path, metavar="CHECKPOINT", help="a .pt file, or a run for its best")
-    add("--gif", type=Path, metavar="FILE", help="film the first game")
-    add("--trajectories", type=Path, metavar="FILE", help="record every game in a .npz file")
-    add("--distributions", type=Path, metavar="FILE", help="draw a c51 or quantile head's")
+    add(
+        "checkpoint", type=user_path, metavar="CHECKPOINT", help="a .pt file, or a run for its best"
+    )
+    add("--gif", type=user_path, metavar="FILE", help="film the first game")
+    add("--trajectories", type=user_path, metavar="FILE", help="record every game in a .npz file")
+    add("--distributions", type=user_path, metavar="FILE", help="draw a c51 or quantile head's")
     add("--episodes", type=number, default=1, metavar="N", help="games to play [1]")
     add("--epsilon", type=number, metavar="X", help="the share of random actions [as evaluated]")
     add("--env", metavar="NAME", help="in place of the run's own")
@@ -66,19 +71,6 @@ def _parser() -> Parser:
     add("--horizon", type=number, metavar="N", help="in place of the run's own")
     add("--trust", action="store_true", help="run the Python files that the checkpoint names")
     return parser
-
-
-def _paths(asked: argparse.Namespace) -> dict[str, Path]:
-    """The files to write, checked before any game is played."""
-    paths = {kind: path.expanduser() for kind in _SUFFIXES if (path := getattr(asked, kind))}
-    for kind, path in paths.items():
-        if path.suffix.lower() not in _SUFFIXES[kind]:
-            raise ValueError(
-                f"--{kind} {path}: the name must end in {' or '.join(_SUFFIXES[kind])}"
-            )
-        if not path.parent.is_dir():
-            raise ValueError(f"--{kind} {path}: there is no folder {path.parent}")
-    return paths
 
 
 def _output(kind: str, agent: Any, plan: "Plan", envs: "Environments") -> _Output:

@@ -10,10 +10,10 @@ from fqi.analysis.finding import Run
 from fqi.analysis.loading import read_results
 from fqi.checks import unknown_name
 from fqi.cli.flags import Parser
-from fqi.cli.reading import add_names, check_output, chosen_runs, make_parser, setting_name
+from fqi.cli.outputs import FIGURES, check_output
+from fqi.cli.reading import add_names, chosen_runs, make_parser, setting_name
 
 _KINDS = ("curves", "comparison", "scatter", "errors", "grid")
-_STILLS = (".png", ".pdf", ".svg")
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -26,7 +26,7 @@ def main(arguments: Sequence[str]) -> int:
             raise ValueError(f"--{flag} is {'not' if is_grid else 'only'} for --kind grid")
     runs = chosen_runs(flags)
     out = flags.out or flags.folder / _default_name(flags)
-    check_output(out, _STILLS + (".gif",) * is_grid)
+    check_output("out", out, FIGURES + (".gif",) * is_grid)
     (_write_grid if is_grid else _write_panels)(runs, flags, out)
     print(f"Wrote {out}")
     return 0

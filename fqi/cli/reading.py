@@ -2,21 +2,22 @@
 
 import argparse
 import re
-import tempfile
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from contextlib import suppress
-from pathlib import Path
 
 from fqi.analysis.finding import Run, find_runs
 from fqi.analysis.loading import read_settings
 from fqi.cli.flags import Parser
+from fqi.cli.outputs import user_path
 
 
 def make_parser(command: str, description: str | None, out: str) -> Parser:
     parser = Parser(command, description)
     parser.usage = "%(prog)s DIR [flags]"
-    parser.add_argument("folder", metavar="DIR", type=_path, help="a folder of runs, or one run")
-    parser.add_argument("--out", type=_path, metavar="FILE", help=out)
+    parser.add_argument(
+        "folder", metavar="DIR", type=user_path, help="a folder of runs, or one run"
+    )
+    parser.add_argument("--out", type=user_path, metavar="FILE", help=out)
     add_names(parser, "--where", "SETTING=A,B", "use only the runs with one of these values")
     return parser
 
@@ -31,22 +32,6 @@ def chosen_runs(flags: argparse.Namespace) -> list[Run]:
     for condition in flags.where:
         runs = _meeting(condition, runs)
     return runs
-
-
-def check_output(path: Path, suffixes: Sequence[str]) -> None:
-    """Refuse before the work what would fail after it."""
-    if path.suffix.lower() not in suffixes:
-        raise ValueError(f"--out {path}: the name must end in {' or '.join(suffixes)}")
-    if path.is_dir():
-        raise ValueError(f"--out {path}: it is a folder")
-    try:
-        tempfile.TemporaryFile(dir=path.parent).close()
-    except OSError as error:
-        raise ValueError(f"cannot write {path}: {error.strerror}; choose another --out") from None
-
-
-def _path(text: str) -> Path:
-    return Path(text).expanduser()
 
 
 def _meeting(condition: str, runs: list[Run]) -> list[Run]:

@@ -10,6 +10,7 @@ from fqi.studies import PRESETS, STUDIES, plan_study
 
 def main(arguments: Sequence[str]) -> int:
     parser = Parser("reproduce", __doc__)
+    parser.usage = "%(prog)s [STUDY ...] [flags]"
     parser.add_argument("study", nargs="*", help=f"{', '.join(STUDIES)} [all]")
     parser.add_argument("--preset", default="quick", help=f"{', '.join(PRESETS)} [quick]")
     add_options(parser, out="runs/paper")
@@ -22,4 +23,10 @@ def main(arguments: Sequence[str]) -> int:
     preset = PRESETS[values["preset"]]
     studies = {name: plan_study(name, preset, options.out) for name in names}
     jobs = {job.folder: job for study in studies.values() for job in study}
-    return execute(list(jobs.values()), options)
+    code = execute(list(jobs.values()), options)
+    if options.makes_all:
+        from fqi.studies.conclusions import conclude
+
+        runs = {name: [job.folder.name for job in study] for name, study in studies.items()}
+        print(f"\n{conclude(runs, preset, options.out)}")
+    return code

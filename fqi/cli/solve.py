@@ -2,27 +2,30 @@
 
 import argparse
 import sys
-import tempfile
 import warnings
 from collections.abc import Sequence
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
 
 from fqi import dp
 from fqi.analysis import solution_tables as tables
 from fqi.cli.flags import Parser, number
+from fqi.cli.outputs import FIGURES, check_output, user_path
 from fqi.envs import load_mdp
 from fqi.envs.rendering import grid_shape
 from fqi.mdp import MDP
 
-_OUTPUTS = {"out": (".csv",), "plot": (".png", ".pdf", ".svg")}
+_OUTPUTS = {"out": (".csv",), "plot": FIGURES}
 
 
 def main(arguments: Sequence[str]) -> int:
     flags = _parser().parse(arguments)
     for flag, suffixes in _OUTPUTS.items():
         if path := getattr(flags, flag):
-            _check_output(flag, path, suffixes, flags.source)
+            check_output(flag, path, suffixes)
+            with suppress(OSError):  # either may be no file
+                if path.samefile(user_path(flags.source)):
+                    raise ValueError(f"--{flag} {path}: that would overwrite the MDP itself")
     with redirect_stdout(sys.stderr):  # what a user's code prints would spoil the JSON
         mdp = load_mdp(flags.source, flags.discount, flags.horizon)
     if flags.plot:
@@ -60,27 +63,13 @@ def _parser() -> Parser:
     ):
         parser.add_argument(flag, type=number, default=default, metavar=metavar, help=text)
     parser.add_argument("--json", action="store_true", help="print one JSON object instead")
-    parser.add_argument("--out", type=_path, metavar="FILE", help="write a .csv, a row per state")
-    parser.add_argument("--plot", type=_path, metavar="FILE", help="draw a grid: .png, .pdf, .svg")
+    parser.add_argument(
+        "--out", type=user_path, metavar="FILE", help="write a .csv, a row per state"
+    )
+    parser.add_argument(
+        "--plot", type=user_path, metavar="FILE", help="draw a grid: .png, .pdf, .svg"
+    )
     return parser
-
-
-def _path(text: str) -> Path:
-    return Path(text).expanduser()
-
-
-def _check_output(flag: str, path: Path, suffixes: Sequence[str], source: str) -> None:
-    """Refuse before the solve what would fail after it."""
-    if path.suffix.lower() not in suffixes:
-        raise ValueError(f"--{flag} {path}: the name must end in {' or '.join(suffixes)}")
-    try:
-        if path.is_dir():
-            raise ValueError(f"--{flag} {path}: it is a folder")
-        if path.exists() and _path(source).exists() and path.samefile(_path(source)):
-            raise ValueError(f"--{flag} {path}: that would overwrite the MDP itself")
-        tempfile.TemporaryFile(dir=path.parent).close()
-    except OSError as error:
-        raise ValueError(f"--{flag} {path}: cannot write there: {error.strerror}") from None
 
 
 def _why_unconverged(mdp: MDP, solution: dp.Solution, flags: argparse.Namespace) -> str:

@@ -3,12 +3,16 @@
 import numpy as np
 import pandas as pd
 
+from fqi.analysis.columns import setting_names
 from fqi.studies.designs import Preset
 
-_LAST_ITERATIONS = 50
+LAST_ITERATIONS = 50
+LOGGED = (
+    *("returns_normalized", "q_error_max", "ground_truth_error_max", "validation_loss_sampling"),
+    *("weight_entropy_normalized", "distributional_shift_tv"),
+)
+
 _SMALLEST = 1e-12  # of a loss or an error, so that an exact fit has a logarithm
-_SETTINGS = ("env", "seed", "ent_wt", "arch", "wscheme", "data", "num_samples", "stop")
-_MORE_SETTINGS = ("max_project_steps", "smooth_target_tau", "status")
 
 
 def measure(results: pd.DataFrame, preset: Preset) -> pd.DataFrame:
@@ -24,10 +28,10 @@ def measure(results: pd.DataFrame, preset: Preset) -> pd.DataFrame:
     """
 
     def mean(column: str, rows: pd.DataFrame = results) -> pd.Series:
-        return rows.reindex(columns=["run", column]).groupby("run")[column].mean()
+        return rows.groupby("run")[column].mean()
 
-    last = results.groupby("run").tail(_LAST_ITERATIONS)
-    runs = results.groupby("run")[[*_SETTINGS, *_MORE_SETTINGS]].first()
+    last = results.groupby("run").tail(LAST_ITERATIONS)
+    runs = results.drop_duplicates("run").set_index("run")[["status", *setting_names(results)]]
     error, best = (mean(x, last).clip(_SMALLEST) for x in ("q_error_max", "ground_truth_error_max"))
     return runs.assign(
         **{"return": mean("returns_normalized", last)},

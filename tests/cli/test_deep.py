@@ -19,6 +19,7 @@ from watching import launch, wait_until
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
+ONE_IMITATION = {"demo_prob": 1, "n_steps": 5, "steps": 80, "eval_episodes": 0}
 COUNTER = """
 from __future__ import annotations
 import dataclasses, pathlib, time
@@ -101,13 +102,13 @@ def test_play_makes_a_gif_trajectories_and_a_figure(agent, capsys):
         assert figure.width > 500
         assert list(games["lengths"]) == [30, 30]
         assert (len(games["observations"]), len(games["rewards"])) == (62, 60)
-    log = deep.run("a2c", env=maze, demonstrations="a.npz", demo_prob=1, steps=80).progress
+    log = deep.run("a2c", env=maze, demonstrations="a.npz", **ONE_IMITATION).progress
     assert log.demo_loss.iloc[-1] == pytest.approx(np.log(5), abs=0.1)
 
 
 def test_trajectories_of_version_1_load():
     file = SAMPLES / "trajectories_v1.npz"
-    log = deep.run("a2c", env="cliffwalk", demonstrations=file, demo_prob=1, steps=80).progress
+    log = deep.run("a2c", env="cliffwalk", demonstrations=file, **ONE_IMITATION).progress
     assert log.demo_loss.iloc[-1] > 0
 
 
@@ -123,7 +124,7 @@ def test_trajectories_of_version_1_load():
         ("deep play none.pt", "none.pt: No such file"),
         ("deep play .", "holds no checkpoint"),
         (f"deep play {SAMPLES}/checkpoint_v1.pt --gif a.mp4", "must end in .gif"),
-        (f"deep play {SAMPLES}/checkpoint_v1.pt --gif no/a.gif", "there is no folder no"),
+        (f"deep play {SAMPLES}/checkpoint_v1.pt --gif no/a.gif", "cannot write there"),
         (f"deep play {SAMPLES}/checkpoint_v1.pt --gif a.gif", "grid"),
         (f"deep play {SAMPLES}/checkpoint_v1.pt --distributions a.png", "only a DQN with --head"),
     ],

@@ -9,7 +9,7 @@ from fqi import deep
 
 from agents import Counting, built, corridor
 
-TINY = {"env": corridor(), "arch": "16", "eval_episodes": 0, "num_envs": 8}
+TINY = {"env": corridor(), "arch": "16", "eval_episodes": 0, "num_envs": 8, "n_steps": 5}
 
 
 def loss_by_definition(network, steps, gae_lambda):
@@ -47,7 +47,12 @@ class Scaled(Counting):
 @pytest.mark.parametrize(("gae_lambda", "max_grad_norm"), [(1, 0), (0.5, 0), (1, 0.01)])
 def test_an_update_is_a_step_down_the_defined_loss(truncate, gae_lambda, max_grad_norm):
     settings = {"optimizer": "sgd", "lr": 1, "discount": 0.9, "ent_wt": 0.3, "num_envs": 2}
-    settings |= {"gae_lambda": gae_lambda, "max_grad_norm": max_grad_norm, "arch": "8"}
+    settings |= {
+        "gae_lambda": gae_lambda,
+        "max_grad_norm": max_grad_norm,
+        "arch": "8",
+        "n_steps": 5,
+    }
     with (
         built("a2c", env=lambda: Scaled(2, 3, truncate=truncate), **settings) as (agent, ctx),
         closing(ctx._problem.make(2, 0)) as envs,

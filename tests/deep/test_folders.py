@@ -50,7 +50,10 @@ def perform(job, stop_at=None, rerun=False):
 
 
 def test_folder_names_never_change():
-    assert names("rainbow", env="cliffwalk", lr=0.01, seed=[0, 1]) == ["NAME0", "NAME1"]
+    assert names("rainbow", env="cliffwalk", lr=0.01, seed=[0, 1]) == [
+        "cliffwalk-rainbow-seed0-lr_0.01-292bd3b22f",
+        "cliffwalk-rainbow-seed1-lr_0.01-8bc43986f8",
+    ]
 
 
 def test_spellings_of_one_run_share_a_folder():
@@ -97,7 +100,9 @@ def test_the_first_mean_is_saved_as_the_best():
     assert len(list(job.folder.glob("checkpoints/best-*-step-40.pt"))) == 1
 
 
-@pytest.mark.parametrize(("agent", "settings"), [("rainbow", {"warmup_steps": 80}), ("a2c", {})])
+@pytest.mark.parametrize(
+    ("agent", "settings"), [("rainbow", {"warmup_steps": 80}), ("a2c", {"n_steps": 5})]
+)
 def test_a_run_resumes_from_its_last_checkpoint(agent, settings):
     (job,) = jobs(agent, **QUICK, **settings, num_envs=4)
     perform(job, stop_at=280)
@@ -184,7 +189,7 @@ def test_a_checkpoint_runs_the_code_that_it_names_only_if_trusted():
 def test_a_checkpoint_of_version_1_loads():
     agent = deep.load(SAMPLES / "checkpoint_v1.pt")
     q = agent.q_values(agent._ctx.mdp.features[:1])
-    assert q[0].tolist() == pytest.approx(QVALUES, rel=1e-4)
+    assert q[0].tolist() == pytest.approx([0.239067, 0.533344], rel=1e-4)
     with pytest.raises(ValueError, match="does not fit this agent and environment"):
         deep.load(SAMPLES / "checkpoint_v1.pt", env="grid16onehot")
 

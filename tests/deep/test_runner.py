@@ -42,7 +42,7 @@ def test_the_last_step_has_a_row_even_during_the_warm_up():
 @pytest.mark.parametrize("agent", ["dqn", "rainbow", "a2c"])
 def test_a_seed_fixes_the_log_and_watching_changes_nothing(agent):
     settings = {"env": "gym:CartPole-v1", "arch": "8", "steps": 320, "log_period_steps": 160}
-    settings |= {"eval_episodes": 1} | ({} if agent == "a2c" else {"warmup_steps": 100})
+    settings |= {"eval_episodes": 1} | ({"n_steps": 5} if agent == "a2c" else {"warmup_steps": 100})
     torch_state = torch.get_rng_state()
     plain, other = (deep.run(agent, **settings, seed=seed).progress for seed in (0, 1))
     watched = deep.run(agent, **settings, eval_period_steps=80).progress
@@ -161,7 +161,8 @@ def test_a_users_body_keeps_its_state_in_the_checkpoint():
         def forward(self, observations):
             return self.norm(observations)
 
-    agent = deep.run("a2c", env="gym:CartPole-v1", arch=Centring, steps=80, eval_episodes=1).agent
+    settings = {"env": "gym:CartPole-v1", "steps": 80, "n_steps": 5, "eval_episodes": 1}
+    agent = deep.run("a2c", arch=Centring, **settings).agent
     assert agent.get_state()["network"]["body.norm.num_batches_tracked"] == 5
 
 

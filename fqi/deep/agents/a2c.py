@@ -48,7 +48,7 @@ class ActorCritic(nn.Module):
 class A2C:
     Settings = A2CSettings
     defaults: ClassVar[dict[str, Any]] = {"num_envs": 16}
-    small_defaults: ClassVar[dict[str, Any]] = {"steps": 300_000}
+    small_defaults: ClassVar[dict[str, Any]] = {"steps": 300_000, "n_steps": 32, "lr": 1e-3}
     _inputs: ClassVar[dict[str, Any]] = {"demonstrations": trajectories_file}
 
     def __init__(self, ctx: Context) -> None:

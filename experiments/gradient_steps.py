@@ -1,0 +1,11 @@
+"""How many gradient steps follow each 32 new samples, with replay.
+
+The same as `fqi reproduce gradient_steps`. fqi/studies/designs.py has the sweep.
+"""
+
+import sys
+
+from fqi.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main(["reproduce", "gradient_steps", *sys.argv[1:]]))

@@ -1,0 +1,11 @@
+"""Targets that move only part of the way to the backup.
+
+The same as `fqi reproduce smoothing`. fqi/studies/designs.py has the sweep.
+"""
+
+import sys
+
+from fqi.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main(["reproduce", "smoothing", *sys.argv[1:]]))

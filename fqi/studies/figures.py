@@ -1,0 +1,59 @@
+"""A figure for each study, over all of its environments."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from fqi.analysis import Average, plot_comparison, plot_scatter
+
+_PANEL_WIDTH = 3.4  # inches
+_LABELS = {
+    "return": "returns_normalized",
+    "excess": "log2 of max |Q − Q*| over max |ΠQ* − Q*|",
+    "log_loss": "log10 of the on-policy validation loss",
+    "entropy": "weight_entropy_normalized",
+    "shift": "distributional_shift_tv",
+}
+
+
+class _Panel(NamedTuple):
+    """`y` is one of a run's measures, and `x` a setting or another."""
+
+    y: str
+    x: str
+    by: tuple[str, ...] = ("ent_wt",)
+    plot: Callable[..., None] = plot_comparison
+    ent_wt: float | None = None  # if only one is shown
+
+
+_PANELS = {
+    "architectures": [_Panel("return", "arch"), _Panel("excess", "arch")],
+    "weighting": [
+        _Panel("return", "wscheme", ("arch",)),
+        _Panel("return", "entropy", ("wscheme",), plot_scatter),
+        _Panel("return", "shift", ("wscheme",), plot_scatter),
+    ],
+    "samples": [_Panel("return", "num_samples"), _Panel("log_loss", "num_samples")],
+    "replay": [_Panel("return", "data"), _Panel("log_loss", "data")],
+    "gradient_steps": [_Panel("return", "max_project_steps")],
+    "stopping": [_Panel("return", "stop")],
+    "smoothing": [_Panel("return", "smooth_target_tau", ("arch",))],
+    "adversary": [_Panel("return", "env", ("wscheme",), ent_wt=x) for x in (0, 0.1)],
+}
+
+
+def draw_study(study: str, results: pd.DataFrame, measured: pd.DataFrame) -> Figure:
+    """The panels show the very measures that the claims are tested on."""
+    panels, runs = _PANELS[study], results.drop_duplicates("run")
+    runs = runs.assign(**{label: runs.run.map(measured[name]) for name, label in _LABELS.items()})
+    height = 4.2 if study in ("weighting", "adversary") else 3
+    figure = Figure(figsize=(_PANEL_WIDTH * len(panels), height), layout="constrained")
+    for axes, panel in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
+        shown = runs if panel.ent_wt is None else runs[runs.ent_wt == panel.ent_wt]
+        x, average = _LABELS.get(panel.x, panel.x), Average(pool="ent_wt")
+        panel.plot(axes, shown, _LABELS[panel.y], x=x, by=panel.by, average=average)
+        if panel.ent_wt is not None:
+            axes.set_title(f"ent_wt {panel.ent_wt:g}", fontsize="small")
+    return figure
