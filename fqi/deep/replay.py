@@ -81,8 +81,8 @@ class Replay:
     @property
     def nbytes(self) -> int:
         """The memory that it takes when it is full."""
-        slot: int = sum(math.prod(s) * np.dtype(kind).itemsize for s, kind in self._layout.values())
-        return self._size * (slot + 32 * (self._alpha is not None))
+        slot = sum(math.prod(s) * np.dtype(kind).itemsize for s, kind in self._layout.values())
+        return int(self._size * (slot + 32 * (self._alpha is not None)))
 
     def add(self, step: Step) -> None:
         """Store a step. Every step of the run must be added, in order."""

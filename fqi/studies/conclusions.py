@@ -26,7 +26,7 @@ _PLAIN, _AVERAGED = "robust_adversarial", "robust_adversarial_averaged"
 
 
 def conclude(studies: Mapping[str, Sequence[str]], preset: Preset, out: Path) -> str:
-    """Write the figures and the claims of these studies, given their runs' names; and say it all."""
+    """Write the figures and claims of these studies, given their runs. Return what to print."""
     wanted = {name for names in studies.values() for name in names}
     found = [run for run in find_runs(out, nested=False) if run.name in wanted]
     results = read_results(found, ("step", *LOGGED))

@@ -43,7 +43,7 @@ class Parcel:
 
 
 class Packer:
-    """Packs a sweep's tasks. `pieces` has each MDP, large array and large file once, by its digest."""
+    """Packs a sweep's tasks. `pieces` has each MDP, large array and file once, by its digest."""
 
     def __init__(self) -> None:
         self.pieces: dict[str, bytes] = {}
