@@ -34,6 +34,8 @@ bench: build .venv/extra-atari .venv/extra-benchmarks
 	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks.solving
 	$(BIN)/python -m benchmarks.deep
+	$(BIN)/python -m benchmarks.sweeping
+	$(BIN)/python -m benchmarks.reading
 
 .venv/tools: constraints.txt
 	@$(PYTHON) -c "import sys; sys.version_info >= (3, 11) or sys.exit(\
