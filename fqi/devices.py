@@ -7,15 +7,16 @@ import torch
 
 
 def checked_device(name: str) -> torch.device:
-    """The device, if this machine has it. "auto" is a CUDA GPU if there is one, else the CPU."""
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
+    """The device, if this machine has it."""
     try:
-        torch.ones(1, device=name).item()
+        device = torch.device(name)
+        # A GPU that is there stays untouched: a sweep's parent must not take it from the workers.
+        if device.type != "cuda" or (device.index or 0) >= torch.cuda.device_count():
+            torch.ones(1, device=device).item()
     except Exception as error:  # torch raises several kinds, AssertionError among them
         reason = str(error).splitlines()[0].split(". ")[0]
         raise ValueError(f"device {name!r} cannot be used here: {reason}") from None
-    return torch.device(name)
+    return device
 
 
 @contextmanager

@@ -169,7 +169,7 @@ class Registry:
             return Part(self.kind, getattr(inner, "__name__", type(inner).__name__), wanted)
         if not isinstance(wanted, str):
             raise ValueError(f"{self.kind} must be a name, a function or a class, not {wanted!r}")
-        name, arguments = self._parse(wanted.strip())
+        name, arguments = self.parse(wanted.strip())
         aliases = {entry.alias: key for key, entry in self.builtins.items() if entry.alias}
         name = aliases.get(name, name)
         listed = ", ".join(f"{key}={value!r}" for key, value in sorted(arguments.items()))
@@ -195,7 +195,8 @@ class Registry:
     def _read(self, module: str) -> SourceFile | None:
         return SourceFile.read(self.kind, module) if module.endswith(".py") else None
 
-    def _parse(self, text: str) -> tuple[str, dict[str, Any]]:
+    def parse(self, text: str) -> tuple[str, dict[str, Any]]:
+        """The bare name, and its arguments."""
         match = _CALL.fullmatch(text)
         if not match:
             return text, {}

@@ -25,7 +25,8 @@ def write_run(root, scores=(), status="finished", logs=(), **params):
 def write_deep(root, returns, every=1000, logs=(), **params):
     steps = [every * (i + 1) for i in range(len(returns))]
     columns = {"env_steps": steps, "episodes": 1, "returns": returns, "steps_per_second": 9.0}
-    settings = {"agent": "dqn", "env": "e", "seed": 0, "steps": 4000} | params
+    settings = {"agent": "dqn", "env": "e", "seed": 0, "steps": 4000, "log_period_steps": None}
+    settings |= params
     return write_log(_next(root), settings, columns | dict(logs))
 
 

@@ -79,7 +79,7 @@ class Counting:
     length: int
     crashes: bool = False
     ballast_bytes: int = 0
-    backend = "numpy"
+    backend, device, packages = "numpy", "cpu", ()
 
     def position(self, row):
         return row["count"]

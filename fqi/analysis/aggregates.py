@@ -64,7 +64,8 @@ def paired_differences(
     finals, settings = final_values(results, y, average.last), _as_given(results, grouping)
     # Agents, and a column that the caller derived, bring settings of their own with them.
     others = grouping.varying() if by in grouping.settings else []
-    same = ["env", "seed", *grouping.further, *grouping.pooled, *others]
+    pooled = [name for name in grouping.pooled if by != "agent" or runs[name].ne("").all()]
+    same = ["env", "seed", *grouping.further, *pooled, *others]
     same = [name for name in dict.fromkeys(same) if name != by]
     partner = runs.groupby(same).ngroup()
     at_base = finals[runs[by] == base].groupby(partner).mean()
@@ -86,12 +87,13 @@ def paired_differences(
 
 
 def final_values(results: pd.DataFrame, column: str, last: int = 1) -> pd.Series:
-    """The mean of each run's last finite values, so that one that diverged or failed still counts.
+    """The mean of each run's last finite values, so that one that diverged still counts.
 
-    An unfinished run has no final value yet.
+    A run that failed or is unfinished has no final value: its last rows are from somewhere else.
     """
     values = numbers(results, column).to_numpy()
-    logged = pd.Series(values, results.run.to_numpy())[results.status.to_numpy() != "unfinished"]
+    ended = ~results.status.isin(["failed", "unfinished"]).to_numpy()
+    logged = pd.Series(values, results.run.to_numpy())[ended]
     tails = logged.dropna().groupby(level=0, sort=False).tail(last)
     return tails.groupby(level=0, sort=False).mean().reindex(results.run.unique())
 

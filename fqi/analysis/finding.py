@@ -14,6 +14,7 @@ from fqi.run_folder import PARAMS_FILE, RESULT_FILE, read_json, read_result
 UNKNOWN = "unknown"  # the status of another logger's run, which does not record how it ended
 
 _VARIANT_FILE = "variant.json"
+_OUR_SETTINGS = ({"env", "wscheme"}, {"env", "agent", "log_period_steps"})
 _PICKLES = ("args_data", "variant_data")  # rllab's, in base64
 _OTHER_NAMES = {"env": ("env_name", "env_id"), "seed": ("seed", "random_seed")}
 
@@ -46,7 +47,10 @@ def find_runs(folder: Path, *, nested: bool = True) -> list[Run]:
     if not runs:
         raise ValueError(f"{folder} holds no runs: a run is a folder with a {PROGRESS_FILE}")
     if any("/" not in run.name and run.result["status"] != UNKNOWN for run in runs):
-        return [run for run in runs if "/" not in run.name or run.result["status"] == UNKNOWN]
+        apart = {run.name for run in runs if "/" in run.name and run.result["status"] != UNKNOWN}
+        if others := sorted({str(folder / name.partition("/")[0]) for name in apart}):
+            warnings.warn(f"leaving out the other sweeps in {', '.join(others)}", stacklevel=3)
+        return [run for run in runs if run.name not in apart]
     return runs
 
 
@@ -74,11 +78,8 @@ def _read(name: str, folder: Path, files: set[str]) -> Run:
             if (content := read_json(folder / file)) is None:
                 raise ValueError(f"its {file} is damaged: it must hold one JSON object")
             params |= _flat(content, "")
-    is_ours = (
-        _VARIANT_FILE not in files and "env" in params and params.keys() & {"wscheme", "agent"}
-    )
     result = read_result(folder) if RESULT_FILE in files else {"status": "unfinished"}
-    if is_ours:
+    if _VARIANT_FILE not in files and any(params.keys() >= names for names in _OUR_SETTINGS):
         return Run(name, folder, params, result)
     for ours, theirs in _OTHER_NAMES.items():
         found = [key for key in params if key.rpartition(".")[2] in theirs]

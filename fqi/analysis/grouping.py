@@ -21,7 +21,8 @@ FITTED, DEEP, OTHER = "fitted", "deep", "other"
 _OF_THE_ENV = ("discount", "horizon")  # unless they vary within one
 # These change no result: ours only add to the logs, and other loggers' name a single run.
 _IDLE = re.compile(
-    r"diagnostic|log_proj_qstar|snapshot_every|(.*\.)?(seed|exp_name|exp_id|unique_id|log_dir)"
+    r"diagnostic|log_proj_qstar|snapshot_every|(.*\.)?"
+    r"(seed|exp_name|exp_id|unique_id|uuid|log_dir)"
 )
 
 

@@ -149,7 +149,7 @@ def _mishaps(runs: Sequence[Run]) -> Table:
         if run.result["status"] in MISHAPS
     ]
     caption = (
-        "Diverged and failed runs count by their last values. Unfinished ones are only in curves."
+        "Diverged runs count by their last values. Failed and unfinished ones are only in curves."
     )
     return Table(["status", "run", "error"], sorted(rows), caption)
 

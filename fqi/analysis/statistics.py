@@ -2,8 +2,9 @@
 
 Runs are resampled within each stratum, as in Agarwal et al. (2021), so an interval says what other
 seeds would give on these environments, not what other environments would. With few seeds the plain
-percentile interval is too narrow. It is widened by Hesterberg's (2015) rule, which for n values in
-k strata takes the percentiles at ±√(n / (n - k)) t(n - k) standard deviations of a normal.
+percentile interval is too narrow, above all if a few environments hold most of the variance. So it
+is widened to at least the value ± t times the bootstrap's standard error, where that error is
+corrected for the strata's sizes, and t has Welch and Satterthwaite's degrees of freedom.
 """
 
 import math
@@ -15,23 +16,25 @@ from numpy.typing import ArrayLike, NDArray
 
 Floats = NDArray[np.float64]
 
-# Up to this many values in one stratum, those percentiles are the smallest and the largest value.
+# Up to this many values in one stratum, their range says more than an interval would.
 MAX_VALUES_FOR_RANGE = 4
 
 _CONFIDENCE, _RESAMPLES, _RESAMPLES_OF_A_BAND = 0.95, 9999, 1999
 _BATCH_NUMBERS = 10**7
 
 
-def _mean(values: Floats) -> Floats:
-    return np.asarray(values.mean(axis=-1))
+def _mean(*samples: Floats, axis: int = -1) -> Floats:
+    """Each stratum counts the same, however many seeds it has."""
+    return np.asarray(np.mean([sample.mean(axis) for sample in samples], axis=0))
 
 
-def _interquartile_mean(values: Floats) -> Floats:
+def _interquartile_mean(*samples: Floats, axis: int = -1) -> Floats:
+    values = np.sort(np.concatenate(samples, axis))
     cut = values.shape[-1] // 4
-    return _mean(np.sort(values)[..., cut : values.shape[-1] - cut])
+    return _mean(values[..., cut : values.shape[-1] - cut])
 
 
-STATISTICS: dict[str, Callable[[Floats], Floats]] = {"mean": _mean, "iqm": _interquartile_mean}
+STATISTICS: dict[str, Callable[..., Floats]] = {"mean": _mean, "iqm": _interquartile_mean}
 
 
 @dataclass(frozen=True)
@@ -48,36 +51,40 @@ def estimate(values: ArrayLike, strata: ArrayLike, statistic: str = "mean") -> E
     values = np.asarray(values, dtype=float)
     if not len(values):
         return Estimate(math.nan, math.nan, math.nan)
-    low, high = _interval(values, np.asarray(strata), STATISTICS[statistic], _RESAMPLES)
-    return Estimate(float(STATISTICS[statistic](values)), float(low), float(high))
+    return Estimate(*map(float, _estimate(values, strata, statistic, _RESAMPLES)))
 
 
 def estimate_band(values: Floats, strata: ArrayLike, statistic: str) -> tuple[Floats, ...]:
     """The value, low and high of `estimate` for each row of the (T, n) `values`."""
-    strata, centre = np.asarray(strata), STATISTICS[statistic](values)
-    if len(np.unique(strata)) == 1 and 1 < len(strata) <= MAX_VALUES_FOR_RANGE:
-        return centre, values.min(axis=1), values.max(axis=1)
-    return centre, *_interval(values, strata, STATISTICS[statistic], _RESAMPLES_OF_A_BAND)
+    return _estimate(values, strata, statistic, _RESAMPLES_OF_A_BAND)
 
 
-def _interval(
-    values: Floats, strata: NDArray[np.generic], of: Callable[[Floats], Floats], resamples: int
-) -> tuple[Floats, Floats]:
+def _estimate(
+    values: Floats, strata: ArrayLike, statistic: str, resamples: int
+) -> tuple[Floats, Floats, Floats]:
+    strata = np.asarray(strata)
     samples = [values[..., strata == name] for name in np.unique(strata)]
-    if min(sample.shape[-1] for sample in samples) < 2:
-        return (np.full(values.shape[:-1], np.nan),) * 2
+    centre, sizes = STATISTICS[statistic](*samples), [sample.shape[-1] for sample in samples]
+    if min(sizes) < 2:
+        return centre, centre * np.nan, centre * np.nan
+    if len(sizes) == 1 and sizes[0] <= MAX_VALUES_FOR_RANGE:
+        return centre, values.min(axis=-1), values.max(axis=-1)
     from scipy import stats  # which takes a second, and a sweep of few seeds never needs
 
-    freedom = len(strata) - len(samples)
-    reach = math.sqrt(len(strata) / freedom) * stats.t.ppf((1 + _CONFIDENCE) / 2, freedom)
-    low, high = stats.bootstrap(
+    found = stats.bootstrap(
         samples,
-        lambda *samples, axis: of(np.concatenate(samples, axis)),
+        STATISTICS[statistic],
         n_resamples=resamples,
         batch=None if values.ndim == 1 else max(1, _BATCH_NUMBERS // values.size),
         axis=-1,
-        confidence_level=1 - 2 * stats.norm.sf(reach),
+        confidence_level=_CONFIDENCE,
         method="percentile",
         random_state=np.random.default_rng(0),
-    ).confidence_interval
-    return low, high
+    )
+    n = np.array(sizes)
+    variances = np.stack([sample.var(axis=-1, ddof=1) for sample in samples], -1) / n + 1e-300
+    shares = variances / variances.sum(axis=-1, keepdims=True)
+    freedom, shrinkage = 1 / (shares**2 / (n - 1)).sum(axis=-1), shares @ ((n - 1) / n)
+    reach = stats.t.ppf((1 + _CONFIDENCE) / 2, freedom) * found.standard_error / np.sqrt(shrinkage)
+    low, high = found.confidence_interval
+    return centre, np.minimum(low, centre - reach), np.maximum(high, centre + reach)

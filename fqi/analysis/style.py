@@ -124,7 +124,10 @@ def describe_average(grouping: Grouping, average: Average, has_value: pd.Series)
         clauses.append(f"pooled over {_listed(pooled)}")
     mixed = pooled + ["env"] * (not apart)
     if mixed and keys:
-        mixes = {frozenset(rows[mixed].itertuples(index=False)) for _, rows in valued.groupby(keys)}
+        # The mean weighs environments equally, so only to the IQM does their share of seeds matter.
+        kept = valued if average.statistic == "iqm" else valued.drop_duplicates([*keys, *mixed])
+        shares = (rows[mixed].value_counts(normalize=True) for _, rows in kept.groupby(keys))
+        mixes = {frozenset(each.items()) for each in shares}
         clauses += [f"groups differ in their mix of {_listed(mixed)}"] * (len(mixes) > 1)
     if repeats := runs[cell].assign(twin=grouping.twins).duplicated().sum():
         clauses.append(f"{repeats} repeat another, and count once")
@@ -156,7 +159,11 @@ def rescale(axes: Axes, axis: str, column: str, values: Iterable[ArrayLike]) -> 
     is_size = re.search("error|loss|diff_abs", column, re.IGNORECASE) and (drawn >= 0).all()
     positive = drawn[drawn > 0]
     if is_size and len(positive) and positive.max() >= _LOG_RANGE * positive.min():
-        axes.set(**{f"{axis}scale": "log"})
+        scale = getattr(axes, f"set_{axis}scale")
+        if len(positive) == len(drawn):
+            scale("log")
+        else:  # linear below the smallest positive value, or the zeros would vanish
+            scale("symlog", linthresh=10 ** np.floor(np.log10(positive.min())))
 
 
 def legend_shape(handles: Sequence[Line2D], inches: float) -> tuple[list[Line2D], int, int]:

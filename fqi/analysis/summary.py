@@ -19,6 +19,7 @@ FINAL_COLUMNS = (
     "returns_50_step_mean",
     "returns_normalized",
     "returns",
+    "returns_eval",
     "returns_exact",
     "q_error_max",
     "q_error_rms",
@@ -31,6 +32,7 @@ _SHOWN = {
     FITTED: {SCORE: "normalised return", "q_error_max": _ERROR},
     DEEP: {
         "returns": "return",
+        "returns_eval": "greedy return",
         "returns_normalized": "normalised return",
         "q_error_max": _ERROR,
         "env_steps": "steps",
@@ -38,7 +40,8 @@ _SHOWN = {
 }
 _CAPTIONS = {
     FITTED: "Returns are means of the last 50 iterations: 0 is a random policy, and 1 the expert.",
-    DEEP: "The return is the mean of the last 100 games. The others are from the last row.",
+    DEEP: "The return is the mean of the last 100 games, with exploration. The greedy return is\n"
+    "the last evaluation's. The normalised return is the greedy policy's, and exact.",
     OTHER: "Values are from the last row. These logs do not say whether their runs finished.",
 }
 _MAX_PRINTED_ROWS = 80

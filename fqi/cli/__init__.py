@@ -39,6 +39,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         resumes = name in ("sweep", "deep", "reproduce") and rest[:1] != ["play"]
+        resumes = resumes and "--rerun" not in rest
         hint = "; the same command goes on from what is done" if resumes else ""
         print(f"interrupted{hint}", file=sys.stderr)
         return 130

@@ -1,43 +1,49 @@
-"""Train a deep agent, for every combination of the settings; or play a checkpoint."""
+"""Train a deep agent, for every combination of the settings; or examine a checkpoint."""
 
 import dataclasses
 from collections.abc import Sequence
 
 from fqi.checks import require_extra
 from fqi.cli import play
-from fqi.cli.executing import add_options, execute, take_options
+from fqi.cli.executing import add_options, count_pending, execute, take_options
 from fqi.cli.flags import Parser
 from fqi.cli.summing import summarise
 from fqi.deep.catalog import AGENTS
 
 
+_TOOLS = {"play": play}
+
+
 def main(arguments: Sequence[str]) -> int:
     name, *rest = arguments or ["--help"]
     if name in ("-h", "--help"):
-        print("usage: fqi deep AGENT [--help]\n       fqi deep play CHECKPOINT [--help]\n")
+        print("usage: fqi deep AGENT [--help]\n       fqi deep TOOL [--help]\n\nAgents")
         for agent, entry in AGENTS.builtins.items():
             print(f"  {agent:12}{entry.summary}")
-        print(f"  {'my.py:Agent':12}your own")
+        print(f"  {'my.py:Agent':12}your own\n\nTools")
+        for tool, module in _TOOLS.items():
+            print(f"  {tool:12}{str(module.__doc__).splitlines()[0]}")
         return 0
     if name.startswith("-"):
         raise ValueError(f"name the agent first, as in: fqi deep dqn {name} ...")
-    return play.main(rest) if name == "play" else _train(name, rest)
+    return int(_TOOLS[name].main(rest)) if name in _TOOLS else _train(name, rest)
 
 
 def _train(agent: str, arguments: Sequence[str]) -> int:
     parser = _parser(agent)
-    from fqi.sweep.deep import plan_deep_jobs
+    from fqi.sweep.deep import plan_deep_jobs, share_this_machine
 
     values = vars(parser.parse(arguments))
     options, tensorboard = take_options(values), values.pop("tensorboard")
     if tensorboard:
         require_extra("tensorboard", "tensorboard")
-    out, cores = options.out, None if options.scheduler else options.workers
     with parser.blaming_config():
-        jobs = plan_deep_jobs(agent, values, out, local_cores=cores, tensorboard=tensorboard)
+        jobs = plan_deep_jobs(agent, values, options.out, tensorboard=tensorboard)
+    if not options.scheduler:
+        jobs = share_this_machine(jobs, count_pending(jobs, options), options.workers)
     code = execute(jobs, options)
     if options.makes_all:
-        summarise(out)
+        summarise(options.out)
     return code
 
 

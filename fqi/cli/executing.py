@@ -90,6 +90,12 @@ def execute(jobs: Sequence[Job], options: Options) -> int:
     return _exit_code(outcomes, len(pending), options.out)
 
 
+def count_pending(jobs: Sequence[Job], options: Options) -> int:
+    """How many runs `execute` would make."""
+    ours = options.shard.select(jobs) if options.shard else jobs
+    return sum(options.rerun or read_result(job.folder)["status"] not in DONE for job in ours)
+
+
 def _workers(text: str) -> int:
     return COUNT.integer("workers", number(text))
 
@@ -165,6 +171,8 @@ def _run(jobs: Sequence[Job], options: Options, *, verbose: bool) -> list[Outcom
                 tqdm.write(f"failed: {job.folder}: {message.error}", file=sys.stderr)
             return
         before, positions[job.folder] = positions[job.folder], job.task.position(message)
+        if not before:  # a run may have resumed, so its first row says nothing of the speed
+            bar.initial += positions[job.folder]
         bar.update(positions[job.folder] - before)
         if verbose:
             with tqdm.external_write_mode() if sys.stdout.isatty() else nullcontext():

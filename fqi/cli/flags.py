@@ -75,13 +75,15 @@ class Parser(argparse.ArgumentParser):
         self._fields |= {field.name: field for field in fields}
         group = self.add_argument_group("run settings (several values make a sweep of the product)")
         for field in fields:
+            if (flag := f"--{field.name.replace('_', '-')}") in self._option_string_actions:
+                raise ValueError(f"{flag} is a flag of fqi's own; give that setting another name")
             default = " ".join(map(str, defaults.get(field.name, [field.default])))
             about = field.metadata.get("help", "")
             reader, metavar = _READERS[_kind(field.type)]
             if field.default is None and reader is number:
                 reader = _number_or_none
             group.add_argument(
-                f"--{field.name.replace('_', '-')}",
+                flag,
                 action=_Values,
                 nargs="*" if _kind(field.type) is bool else "+",
                 type=reader,

@@ -30,7 +30,7 @@ def main(arguments: Sequence[str]) -> int:
     from fqi.deep.playing import games, play
     from fqi.deep.restoring import restore
 
-    given = {"env": asked.env, "seed": asked.seed, "horizon": asked.horizon}
+    given = {name: getattr(asked, name) for name in ("env", "seed", "horizon", "device")}
     changes = {name: x for name, x in given.items() if x is not None}
     checkpoint = find_checkpoint(asked.checkpoint)
     agent, plan = restore(checkpoint, changes, trust=asked.trust)
@@ -69,6 +69,7 @@ def _parser() -> Parser:
     add("--env", metavar="NAME", help="in place of the run's own")
     add("--seed", type=number, metavar="N", help="in place of the run's own")
     add("--horizon", type=number, metavar="N", help="in place of the run's own")
+    add("--device", metavar="NAME", help="the torch device [auto]")
     add("--trust", action="store_true", help="run the Python files that the checkpoint names")
     return parser
 

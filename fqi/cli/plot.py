@@ -55,7 +55,9 @@ def _parser() -> Parser:
 
 def _default_name(flags: argparse.Namespace) -> str:
     """Never returns.png, which is the sweep's own."""
-    words = ["plot", flags.kind, flags.y, flags.x, *flags.by]
+    words = ["plot", flags.kind, flags.y, flags.x, *flags.by, *flags.where, flags.statistic]
+    words += [f"pool_{name}" for name in flags.pool]
+    words += [f"{n}_{x}" for n in ("last", "step") if (x := getattr(flags, n)) is not None]
     return "-".join(re.sub(r"\W+", "_", word) for word in words if word)[:200] + ".png"
 
 
@@ -66,6 +68,9 @@ def _write_panels(runs: list[Run], flags: argparse.Namespace, out: Path) -> None
     last = 1 if flags.last is None else flags.last
     average = analysis.Average(flags.statistic or "mean", pool, last)
     figure = analysis.draw_panels(results, flags.y, x=x, by=by, kind=flags.kind, average=average)
+    if flags.where:
+        only = f"only {', '.join(flags.where)}"
+        figure.supxlabel(only, fontsize="x-small", color="0.35", parse_math=False)
     analysis.write_figure(figure, out)
 
 

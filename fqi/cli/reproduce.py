@@ -28,5 +28,5 @@ def main(arguments: Sequence[str]) -> int:
         from fqi.studies.conclusions import conclude
 
         runs = {name: [job.folder.name for job in study] for name, study in studies.items()}
-        print(f"\n{conclude(runs, preset, options.out)}")
+        print(f"\n{conclude(runs, preset, options.out, values['preset'])}")
     return code

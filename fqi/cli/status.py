@@ -1,13 +1,12 @@
 """Show which runs in a folder are finished, diverged, failed, unfinished or running."""
 
-import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from fqi.analysis.finding import find_runs
 from fqi.cli.flags import Parser
 from fqi.logger import PROGRESS_FILE
-from fqi.run_folder import PARAMS_FILE, read_result
 from fqi.sweep.locks import is_running
 
 _STATUSES = ("finished", "diverged", "failed", "unfinished", "running")
@@ -33,19 +32,10 @@ def main(arguments: Sequence[str]) -> int:
 
 def _survey(folder: Path) -> dict[str, dict[Path, str | None]]:
     """The runs of each status, with their errors."""
-    if not folder.is_dir():
-        raise ValueError(f"{folder} is not a folder")
     runs: dict[str, dict[Path, str | None]] = {status: {} for status in _STATUSES}
-    for path in [*folder.glob(PARAMS_FILE), *sorted(folder.glob(f"*/{PARAMS_FILE}"))]:
-        try:
-            running, result = is_running(path.parent), read_result(path.parent)
-        except (OSError, ValueError) as error:
-            warnings.warn(f"leaving out {path.parent}: {error}", stacklevel=1)
-            continue
-        status = "running" if running else str(result["status"])
-        runs.setdefault(status, {})[path.parent] = result.get("error")
-    if not any(runs.values()):
-        raise ValueError(f"{folder} holds no runs")
+    for run in find_runs(folder):
+        status = "running" if is_running(run.folder) else str(run.result["status"])
+        runs.setdefault(status, {})[run.folder] = run.result.get("error")
     return runs
 
 

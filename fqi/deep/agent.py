@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
@@ -41,11 +42,14 @@ class Context:
         self.settings: Any = plan.settings
         self.observation_space = plan.problem.observation_space
         self.action_space = plan.problem.action_space
+        self.has_images = plan.problem.has_images
         self.discount = plan.problem.discount
         self.mdp = plan.problem.mdp
         self.device, self.rng = device, rng
         self.env_steps = 0
         self._problem, self._arch, self._inputs = plan.problem, plan.arch, plan.inputs
+        self._plan = plan
+        self._folder: Path | None = None  # the run's, if it has one
         self._recorded: dict[str, deque[Any]] = {}
 
     @property

@@ -16,7 +16,7 @@ from fqi.files import replacing
 
 FORMAT_VERSION = 1
 
-_FIELDS = {"agent": str, "settings": dict, "env_steps": int, "state": dict}
+_FIELDS = {"agent": str, "settings": dict, "objects": list, "env_steps": int, "state": dict}
 _ARRAY = "numpy.ndarray"  # the one key of a dict that stands for an array
 _PLAIN = (type(None), bool, int, float, str, bytes)
 
@@ -37,7 +37,7 @@ def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
         check_version(content.get("format_version", FORMAT_VERSION), FORMAT_VERSION)
         if not all(isinstance(content.get(name), kind) for name, kind in _FIELDS.items()):
             raise ValueError("it is a torch file, but not one of fqi's checkpoints")
-        return _unpack(content)  # type: ignore[no-any-return]
+        return unpack(content)  # type: ignore[no-any-return]
 
 
 def pack(value: Any) -> Any:
@@ -58,12 +58,21 @@ def pack(value: Any) -> Any:
     )
 
 
-def _unpack(value: Any) -> Any:
+def is_finite(state: Any) -> bool:
+    """Whether no number in an agent's state is nan or infinite."""
+    if isinstance(state, Mapping | list | tuple):
+        return all(map(is_finite, state.values() if isinstance(state, Mapping) else state))
+    if isinstance(state, torch.Tensor):
+        return bool(state.isfinite().all())
+    return not isinstance(state, float | np.floating | np.ndarray) or bool(np.isfinite(state).all())
+
+
+def unpack(value: Any) -> Any:
     if isinstance(value, dict):
         if isinstance(value.get(_ARRAY), torch.Tensor):
             return value[_ARRAY].numpy()
-        return {key: _unpack(x) for key, x in value.items()}
-    return type(value)(map(_unpack, value)) if type(value) in (list, tuple) else value
+        return {key: unpack(x) for key, x in value.items()}
+    return type(value)(map(unpack, value)) if type(value) in (list, tuple) else value
 
 
 def _load(file: BinaryIO) -> Any:

@@ -55,9 +55,8 @@ class Selection:
         )
         number, discount = np.array(list(steps)), self._discount * ~terminated
         batch = Batch(observation, action, reward, discount, next_observation, discount, number)
-        self._agent.network.eval()
+        self._agent.network.set_mode(fitting=False, noise=False)
         predicted, target, following = self._agent.compare(batch)
-        self._agent.network.train()
         head, q, atoms = self._agent.head, self._agent.head.q(predicted), None
         if isinstance(head, Categorical):
             predicted, following = predicted.softmax(-1), following.softmax(-1)

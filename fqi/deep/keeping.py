@@ -1,6 +1,7 @@
 """The checkpoints in a run's folder: periodic ones, the best one, and the one to resume from."""
 
 import math
+import os
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
@@ -22,14 +23,7 @@ class Keeper:
 
     def __init__(self, folder: Path, plan: Plan) -> None:
         self._folder, self._resume_file = folder / CHECKPOINTS, folder / RESUME_FILE
-        plain = (type(None), bool, int, float, str)
-        self._header = {
-            "agent": plan.agent.name,
-            "settings": {
-                name: x if isinstance(x, plain) else str(x) if isinstance(x, Path) else ["object"]
-                for name, x in plan.values.items()
-            },
-        }
+        self._plan = plan
         self.saved = self._read_saved()
         if self.saved is None and self._folder.exists():
             shutil.rmtree(self._folder)
@@ -39,6 +33,8 @@ class Keeper:
 
     def keep(self, agent: Agent, env_steps: int) -> None:
         self._write(self._folder / f"step-{env_steps:010}.pt", agent, env_steps)
+        for older in sorted(self._folder.glob(_PERIODIC))[: -self._plan.values["kept_checkpoints"]]:
+            older.unlink()
 
     def keep_if_best(self, agent: Agent, env_steps: int, returns: float) -> None:
         """The new best is whole before the old one goes."""
@@ -55,15 +51,33 @@ class Keeper:
         state = replay._get_state() if replay is not None and fits else None
         self._write(self._resume_file, agent, env_steps, runner=runner, replay=state)
 
+    def keep_ending(self, env_steps: int, runner: Mapping[str, Any]) -> None:
+        """Only the log, in case the process dies before the run is recorded as done."""
+        write_checkpoint(
+            self._resume_file, contents(self._plan, env_steps, {}) | {"runner": runner}
+        )
+
     def _write(self, path: Path, agent: Agent, env_steps: int, **more: Any) -> None:
-        content = {**self._header, "env_steps": env_steps, "state": agent.get_state()}
-        write_checkpoint(path, content | more)
+        write_checkpoint(path, contents(self._plan, env_steps, agent.get_state()) | more)
 
     def _read_saved(self) -> dict[str, Any] | None:
         try:
             return read_checkpoint(self._resume_file) if self._resume_file.exists() else None
         except ValueError as error:
             raise ValueError(f"{error}; delete it to start this run again") from None
+
+
+def contents(plan: Plan, env_steps: int, state: Mapping[str, Any]) -> dict[str, Any]:
+    """What every checkpoint has. A setting that was a Python object is left out, and listed."""
+    values = {k: os.fspath(x) if isinstance(x, os.PathLike) else x for k, x in plan.values.items()}
+    objects = [name for name, x in values.items() if not isinstance(x, str | int | float | None)]
+    return {
+        "agent": plan.agent.name,
+        "settings": {name: x for name, x in values.items() if name not in objects},
+        "objects": objects + ["agent"] * (not isinstance(plan.agent.source, str)),
+        "env_steps": env_steps,
+        "state": state,
+    }
 
 
 def find_checkpoint(path: Path) -> Path:

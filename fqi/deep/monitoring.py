@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from fqi.deep.agent import Agent, Context
+from fqi.deep.checkpoints import is_finite
 from fqi.deep.keeping import Keeper
 from fqi.deep.plan import Plan
 from fqi.deep.playing import games, play
@@ -45,9 +46,11 @@ class Monitor:
     def resume(self, state: Mapping[str, Any]) -> None:
         """Write the log again, as it was at the checkpoint."""
         self.tracker.set_state(state["tracker"])
-        self._resumes = state["resumes"] + 1
+        self._resumes, self.status = state["resumes"] + 1, state["status"]
         for row in state["rows"]:
             self._write(row)
+        if self.rows:
+            self._on_row(self.rows[-1])
         self._last_row = self._ctx.env_steps, time.perf_counter()
 
     def look(self, *, overflowed: bool = False) -> None:
@@ -56,14 +59,21 @@ class Monitor:
             self.status = "diverged"
         elif env_steps >= settings.steps or self.tracker.has_reached(settings.stop_return):
             self.status = "finished"
+        keeper = (
+            self._keeper if self.status or self._passed(settings.checkpoint_period_steps) else None
+        )
+        if keeper:
+            keeper.keep(self._agent, env_steps)  # first, in case the evaluation fails
         evaluate = self.status == "finished" or self._passed(settings.eval_period_steps)
         if logs := self.status or evaluate or self._passed(self._log_period):
-            self._log(evaluate=evaluate and not overflowed)
-        if self._keeper and (self.status or self._passed(settings.checkpoint_period_steps)):
-            self._keeper.keep(self._agent, env_steps)
-            if not self.status:
-                state = {"tracker": self.tracker.get_state(), "resumes": self._resumes}
-                self._keeper.keep_for_resuming(self._agent, env_steps, state | {"rows": self.rows})
+            self._log(evaluate=evaluate)
+        if keeper:
+            state = {"tracker": self.tracker.get_state(), "resumes": self._resumes}
+            state |= {"rows": self.rows, "status": self.status}
+            if self.status:
+                keeper.keep_ending(env_steps, state)
+            else:
+                keeper.keep_for_resuming(self._agent, env_steps, state)
         if logs:
             self._on_row(self.rows[-1])  # last, as a cluster then sends the folder's files home
         self._last_look = env_steps
@@ -76,7 +86,7 @@ class Monitor:
         speed = (env_steps - steps_before) / (time.perf_counter() - start)
         row = {"env_steps": env_steps, **self.tracker.columns(), "steps_per_second": speed}
         recorded = self._recorded()
-        if not np.isfinite(list(recorded.values())).all():
+        if not (is_finite(recorded) or is_finite(self._agent.get_state())):
             self.status = "diverged"
         if self.status != "diverged":
             row |= exact_columns(self._agent, self._plan.problem)

@@ -50,6 +50,13 @@ class Plan:
         """The settings that this run does not read, each with what it is for."""
         return _idle(self.settings)
 
+    @property
+    def device(self) -> str:
+        """A GPU would only slow a small network down, so "auto" takes one for images alone."""
+        if (name := self.values["device"]) != "auto":
+            return str(name)
+        return "cuda" if self.problem.has_images and torch.cuda.is_available() else "cpu"
+
     def seed(self, purpose: str, at_step: int = 0) -> int:
         """A seed below 2^30, so that ale-py can add to it. Neighbouring runs share none."""
         key = _STREAMS.index(purpose), at_step
@@ -84,7 +91,9 @@ def default_values(agent: Part, *, small: bool) -> dict[str, Any]:
     values = {field.name: field.default for field in fields}
     changes = dict(getattr(maker, "defaults", {}))
     if small:
-        changes |= SMALL_DEFAULTS | getattr(maker, "small_defaults", {})
+        inherited = {field.name for field in fields if field in dataclasses.fields(Settings)}
+        values |= {name: x for name, x in SMALL_DEFAULTS.items() if name in inherited}
+        changes |= getattr(maker, "small_defaults", {})
     for name in changes.keys() - values.keys():
         raise agent.failure(unknown_name("default", name, values))
     for name in {name for name, x in (values | changes).items() if x is dataclasses.MISSING}:
@@ -126,7 +135,7 @@ def _take_settings(agent: Part, given: Mapping[str, Any]) -> tuple[Part, dict[st
         raise ValueError(f"{name} is given twice: in {agent.name!r}, and as a setting")
     if settings:
         listed = ", ".join(f"{name}={x!r}" for name, x in others.items())
-        agent = AGENTS.resolve(f"{agent.name[: agent.name.rindex('(')]}({listed})")
+        agent = AGENTS.resolve(f"{AGENTS.parse(agent.name)[0]}({listed})")
     agent.check_arguments(also=names)
     return agent, settings | dict(given)
 

@@ -2,16 +2,17 @@
 
 import os
 import re
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 from fqi.deep.agent import Agent
 from fqi.deep.catalog import AGENTS
-from fqi.deep.checkpoints import read_checkpoint
-from fqi.deep.plan import Plan, default_values, make_plan
+from fqi.deep.checkpoints import is_finite, read_checkpoint
+from fqi.deep.plan import Plan, make_plan
 from fqi.devices import checked_device
 
-_MAY_NAME_CODE = ("env", "features", "arch")
+_MAY_NAME_CODE = {"agent", "env", "features", "arch"}
 
 
 def load(path: str | os.PathLike[str], *, trust: bool = False, **settings: Any) -> Any:
@@ -26,18 +27,23 @@ def restore(
     path: str | os.PathLike[str], changes: Mapping[str, Any], *, trust: bool
 ) -> tuple[Agent, Plan]:
     saved = read_checkpoint(path)
+    if not is_finite(saved["state"]):
+        warnings.warn(f"{path} holds numbers that are not finite: its run diverged", stacklevel=3)
     kept = {"agent": saved["agent"], **saved["settings"], "device": "auto"}
-    for name in ("agent", *_MAY_NAME_CODE):
-        if not trust and name not in changes and _names_code(value := kept.get(name)):
+    for name in sorted(_MAY_NAME_CODE - changes.keys()):
+        if name in saved["objects"]:
+            raise ValueError(f"{path}: its {name} was a Python object; give it again, as {name}=")
+        if not trust and _names_code(value := kept.get(name)):
             raise ValueError(
                 f"{path}: its {name} is {value!r}, and loading would run that code; "
                 "if you trust it, add --trust (in Python, trust=True)"
             )
-    agent = AGENTS.resolve(kept.pop("agent"))
-    for name in getattr(agent.load(), "_inputs", {}):  # only learning needs their files
-        kept[name] = default_values(agent, small=False)[name]
-    plan = make_plan(agent.name, kept | dict(changes))
-    with plan.built(checked_device(plan.settings.device), saved["env_steps"]) as (built, _):
+    kept |= changes
+    agent = kept.pop("agent")
+    for name in getattr(AGENTS.resolve(agent).load(), "_inputs", {}):
+        kept.pop(name, None)  # only learning needs their files
+    plan = make_plan(agent, kept)
+    with plan.built(checked_device(plan.device), saved["env_steps"]) as (built, _):
         try:
             built.set_state(saved["state"])
         except Exception as error:

@@ -1,17 +1,20 @@
 """The runner: it owns the environments, and the agent only acts and learns."""
 
+import os
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 
 from fqi.cores import usable_cores
 from fqi.deep.agent import Agent, Context
-from fqi.deep.checkpoints import pack
-from fqi.deep.keeping import Keeper, replay_of
+from fqi.deep.checkpoints import pack, unpack, write_checkpoint
+from fqi.deep.keeping import Keeper, contents, replay_of
 from fqi.deep.memory import check_memory
 from fqi.deep.monitoring import Monitor
 from fqi.deep.plan import Plan, make_plan
@@ -30,7 +33,13 @@ class Result:
 
     status: str
     agent: Any
+    _plan: Plan = field(repr=False)
     _rows: list[Row] = field(repr=False)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the agent as a checkpoint."""
+        content = contents(self._plan, int(self._rows[-1]["env_steps"]), self.agent.get_state())
+        write_checkpoint(Path(path).expanduser(), content)
 
     @cached_property
     def progress(self) -> "pd.DataFrame":
@@ -60,34 +69,43 @@ def train(
         cores if plan.problem.has_images else 1,
         saved["env_steps"] if saved else 0,
     )
-    device = checked_device(settings.device)
+    device = checked_device(plan.device)
     with using_threads(threads), plan.built(device, first_step) as (agent, ctx):
         if (replay := replay_of(agent)) is not None:
             check_memory(replay.nbytes)
-        envs = plan.problem.make(settings.num_envs, plan.seed("envs", first_step), threads=threads)
-        with closing(envs):
-            monitor = Monitor(plan, (agent, ctx), logger, keeper, on_row)
-            if saved:
-                agent.set_state(saved["state"])
-                if replay is not None and saved["replay"]:
-                    replay._set_state(saved.pop("replay"))
-                monitor.resume(saved["runner"])
-            status = _interact(agent, ctx, envs, monitor)
-    return Result(status, agent, monitor.rows)
+        ctx._folder = logger.snapshot_dir
+        monitor = Monitor(plan, (agent, ctx), logger, keeper, on_row)
+        if saved:
+            monitor.resume(saved["runner"])
+        if saved and not monitor.status:
+            agent.set_state(saved["state"])
+            if replay is not None and saved["replay"]:
+                replay._set_state(saved.pop("replay"))
+        if not monitor.status and hasattr(agent, "_drive"):  # it has a loop of its own
+            agent._drive(monitor)
+        elif not monitor.status:
+            seed = plan.seed("envs", first_step)
+            with closing(plan.problem.make(settings.num_envs, seed, threads=threads)) as envs:
+                _interact(agent, ctx, envs, monitor)
+    return Result(str(monitor.status), agent, plan, monitor.rows)
 
 
 def try_agent(plan: Plan) -> int:
-    """Build the agent, for what only that can check. Return the bytes that its replay needs."""
+    """Try what a run would call only hours later. Return the bytes that the replay needs."""
     with plan.built(torch.device("cpu")) as (agent, _):
         try:
             if not isinstance(state := pack(agent.get_state()), dict):
                 raise ValueError(f"get_state must return a dict, not {type(state).__name__}")
+            agent.set_state(unpack(state))
+            seen = plan.problem.observation_space
+            seen.seed(0)
+            agent.act(np.array([seen.sample()]), greedy=True)
         except Exception as error:
             raise plan.agent.failure(error) from error
         return 0 if (replay := replay_of(agent)) is None else replay.nbytes
 
 
-def _interact(agent: Agent, ctx: Context, envs: Environments, monitor: Monitor) -> str:
+def _interact(agent: Agent, ctx: Context, envs: Environments, monitor: Monitor) -> None:
     count = ctx.settings.num_envs
     while monitor.status is None:
         try:
@@ -99,4 +117,3 @@ def _interact(agent: Agent, ctx: Context, envs: Environments, monitor: Monitor) 
             monitor.look(overflowed=True)
         else:
             monitor.look()
-    return monitor.status

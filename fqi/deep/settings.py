@@ -35,7 +35,7 @@ class Settings:
     horizon: int | None = setting(None, "the time limit; by default the env's", HORIZONS.integer)
     features: Any = setting("own", "of a tabular MDP: own, onehot, random, smooth or my.py:f")
     arch: Any = setting("cnn", "cnn, hidden widths or my.py:Body")
-    device: str = setting("auto", "the torch device; auto is cuda if there is a GPU")
+    device: str = setting("auto", "the torch device; auto is cuda for images, if there is a GPU")
 
     stop_return: float | None = setting(
         None, "stop once the mean of 100 games reaches this", NUMBER.number
@@ -44,6 +44,7 @@ class Settings:
         None, "by default a hundredth of the steps, and at most 10,000", COUNT.integer
     )
     checkpoint_period_steps: int = setting(62_500, "0 keeps only the best and last", STEPS.integer)
+    kept_checkpoints: int = setting(5, "how many of the newest of those stay", COUNT.integer)
     eval_period_steps: int = setting(0, "0 evaluates only at the end", STEPS.integer)
     eval_episodes: int = setting(10, "greedy games in an evaluation", Interval(0, 10**5).integer)
     eval_epsilon: float = setting(0.01, "the share of random actions in those", FRACTION.number)

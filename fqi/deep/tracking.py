@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,9 +23,12 @@ class Tracker:
     def add(self, step: Step) -> None:
         self._under_way += step.score
         if step.reset.any():
-            self._latest.extend(self._under_way[step.reset].tolist())
-            self._episodes += int(step.reset.sum())
+            self.add_games(self._under_way[step.reset].tolist())
             self._under_way[step.reset] = 0
+
+    def add_games(self, scores: Sequence[float]) -> None:
+        self._latest.extend(scores)
+        self._episodes += len(scores)
 
     def has_reached(self, bound: float | None) -> bool:
         """It takes a full window, so that a few lucky games stop no run."""

@@ -63,7 +63,14 @@ CLAIMS = (
     Claim(
         "Divergence is rare",
         "architectures",
-        (Check("share that diverge", share("status", ["diverged"]), below=0.05, among="network"),),
+        (
+            Check(
+                "share of exact, uniform runs",
+                share("status", ["diverged"]),
+                below=0.05,
+                among="network",
+            ),
+        ),
     ),
     Claim(
         "More samples give higher return and lower validation loss",

@@ -20,37 +20,34 @@ from fqi.studies.designs import Preset
 from fqi.studies.figures import draw_study
 from fqi.studies.measures import LAST_ITERATIONS, LOGGED, measure
 
-CLAIMS_FILE = "claims.csv"
-
 _PLAIN, _AVERAGED = "robust_adversarial", "robust_adversarial_averaged"
 
 
-def conclude(studies: Mapping[str, Sequence[str]], preset: Preset, out: Path) -> str:
-    """Write the figures and claims of these studies, given their runs. Return what to print."""
-    wanted = {name for names in studies.values() for name in names}
+def conclude(studies: Mapping[str, Sequence[str]], preset: Preset, out: Path, name: str) -> str:
+    """Write each study's figure and checks to out/name, given its runs. Return what to print."""
+    wanted = {run for names in studies.values() for run in names}
     found = [run for run in find_runs(out, nested=False) if run.name in wanted]
     results = read_results(found, ("step", *LOGGED))
     results = results.reindex(columns=list(dict.fromkeys([*results.columns, *LOGGED])))
     measured = measure(results, preset)
     runs = {study: measured.reindex(list(names)) for study, names in studies.items()}
-    sections, files = [_format_counts(runs)], []
-    if rows := list(judge(runs)):
-        with replacing(out / CLAIMS_FILE) as file:
-            pd.DataFrame(rows).to_csv(file, index=False, na_rep="nan")
-        sections.append(_format_claims(rows))
-        files.append(CLAIMS_FILE)
+    rows = list(judge(runs))
+    sections = [_format_counts(runs), *([_format_claims(rows)] if rows else [])]
+    (folder := out / name).mkdir(exist_ok=True)
     for study, names in studies.items():
+        if checks := [row for row in rows if row["study"] == study]:
+            with replacing(folder / f"{study}.csv") as file:
+                pd.DataFrame(checks).to_csv(file, index=False, na_rep="nan")
         if runs[study]["return"].notna().any():
             logs = results[results.run.isin(names)]
-            write_figure(draw_study(study, logs, measured), out / f"{study}.png")
-            files.append(f"{study}.png")
+            write_figure(draw_study(study, logs, measured), folder / f"{study}.png")
             if study == "adversary" and _is_whole(runs[study]):
                 sections.append(_format_adversary(logs))
-    return "\n\n".join([*sections, f"Wrote in {out}: {', '.join(files) or 'no figure'}"])
+    return "\n\n".join([*sections, f"Wrote each study's figure and checks in {folder}"])
 
 
 def judge(studies: Mapping[str, pd.DataFrame]) -> Iterator[dict[str, Any]]:
-    """A row for each check of these studies' claims.
+    """A row for each check of these studies' claims, with the effect on each environment too.
 
     A study with a run that did not end decides nothing: to leave the run out could bias it.
     """
@@ -59,10 +56,12 @@ def judge(studies: Mapping[str, pd.DataFrame]) -> Iterator[dict[str, Any]]:
             continue
         found = [_estimate(check, runs) for check in claim.checks]
         verdicts = [check.verdict(it) for check, it in zip(claim.checks, found, strict=True)]
-        about = {"claim": number, "statement": claim.statement, "verdict": overall(verdicts)}
+        about = {"claim": number, "study": claim.study, "statement": claim.statement}
         for check, it, verdict in zip(claim.checks, found, verdicts, strict=True):
             effect = {"check": check.what, "value": it.value, "low": it.low, "high": it.high}
-            yield about | effect | {"claimed": _claimed(check), "check_verdict": verdict}
+            each = {f"on_{env}": _estimate(check, part).value for env, part in runs.groupby("env")}
+            outcome = {"check_verdict": verdict, "verdict": overall(verdicts)}
+            yield about | effect | {"claimed": _claimed(check)} | outcome | each
 
 
 def _estimate(check: Check, runs: pd.DataFrame) -> Estimate:

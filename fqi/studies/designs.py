@@ -1,6 +1,6 @@
 """Each study as a sweep, at each size.
 
-Studies share the runs that they have in common, and so do the quick and medium presets.
+Runs with the same settings are made once, and the quick preset's are among the medium one's.
 """
 
 from collections.abc import Callable, Sequence

@@ -53,7 +53,10 @@ def correlation(first: str, second: str) -> Effect:
 
 
 def share(column: str, values: Collection[Any]) -> Effect:
-    """Of the runs, with Clopper and Pearson's interval: a bootstrap of no events has no width."""
+    """Of the runs, with Clopper and Pearson's interval: a bootstrap of no events has no width.
+
+    Unlike the others, it takes the runs of a block to be independent.
+    """
 
     def effect(runs: pd.DataFrame) -> Estimate:
         test = stats.binomtest(int(runs[column].isin(values).sum()), len(runs))

@@ -25,11 +25,11 @@ class _Panel(NamedTuple):
     x: str
     by: tuple[str, ...] = ("ent_wt",)
     plot: Callable[..., None] = plot_comparison
-    ent_wt: float | None = None  # if only one is shown
+    only: str = ""  # a query that picks the runs
 
 
 _PANELS = {
-    "architectures": [_Panel("return", "arch"), _Panel("excess", "arch")],
+    "architectures": [_Panel("return", "arch"), _Panel("excess", "arch", only="arch != 'tabular'")],
     "weighting": [
         _Panel("return", "wscheme", ("arch",)),
         _Panel("return", "entropy", ("wscheme",), plot_scatter),
@@ -40,7 +40,7 @@ _PANELS = {
     "gradient_steps": [_Panel("return", "max_project_steps")],
     "stopping": [_Panel("return", "stop")],
     "smoothing": [_Panel("return", "smooth_target_tau", ("arch",))],
-    "adversary": [_Panel("return", "env", ("wscheme",), ent_wt=x) for x in (0, 0.1)],
+    "adversary": [_Panel("return", "env", ("wscheme",), only=f"ent_wt == {x}") for x in (0, 0.1)],
 }
 
 
@@ -51,9 +51,9 @@ def draw_study(study: str, results: pd.DataFrame, measured: pd.DataFrame) -> Fig
     height = 4.2 if study in ("weighting", "adversary") else 3
     figure = Figure(figsize=(_PANEL_WIDTH * len(panels), height), layout="constrained")
     for axes, panel in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
-        shown = runs if panel.ent_wt is None else runs[runs.ent_wt == panel.ent_wt]
+        shown = runs.query(panel.only) if panel.only else runs
         x, average = _LABELS.get(panel.x, panel.x), Average(pool="ent_wt")
         panel.plot(axes, shown, _LABELS[panel.y], x=x, by=panel.by, average=average)
-        if panel.ent_wt is not None:
-            axes.set_title(f"ent_wt {panel.ent_wt:g}", fontsize="small")
+        if panel.only.startswith("ent_wt"):
+            axes.set_title(panel.only.replace("== ", ""), fontsize="small")
     return figure

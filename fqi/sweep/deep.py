@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from fqi.deep.keeping import RESUME_FILE, Keeper
 from fqi.deep.memory import check_memory
@@ -27,9 +27,18 @@ class DeepTask:
     """A run of an agent. It goes on from its last checkpoint."""
 
     plan: Plan
-    cores: int
+    replay_bytes: int
     tensorboard: bool
+    cores: int = 1
     backend = "torch"
+
+    @property
+    def device(self) -> str:
+        return self.plan.device
+
+    @property
+    def packages(self) -> list[str]:
+        return ["torch", "gymnasium"] + ["ale-py"] * bool(self.plan.problem.stack)
 
     @property
     def length(self) -> int:
@@ -45,44 +54,36 @@ class DeepTask:
         for name in (PROGRESS_FILE, DEBUG_FILE, EVENTS_FILE):  # the checkpoint has their rows
             (folder / name).unlink(missing_ok=True)
         logger = Logger(folder, tensorboard=self.tensorboard)
-        status = train(self.plan, logger, on_row, cores=self.cores, keeper=keeper).status
-        (folder / RESUME_FILE).unlink(missing_ok=True)
-        return status
+        return train(self.plan, logger, on_row, cores=self.cores, keeper=keeper).status
 
 
 def plan_deep_jobs(
-    agent: str,
-    values: Mapping[str, Sequence[Any]],
-    out: Path,
-    *,
-    local_cores: int | None,
-    tensorboard: bool,
+    agent: str, values: Mapping[str, Sequence[Any]], out: Path, *, tensorboard: bool = False
 ) -> list[Job]:
-    """A job for each distinct combination. Bad input raises a ValueError, and writes nothing.
-
-    The runs share `local_cores`. Without those they are for other machines, whose memory and
-    devices cannot be checked from here.
-    """
+    """A job for each distinct combination. Bad input raises a ValueError, and writes nothing."""
     cache: Cache = {}
     seeds, others = split_product(values)
     plans = [make_plan(agent, given, cache) for given in others]
-    replay_bytes = max(map(try_agent, plans))
+    tasks = [DeepTask(plan, try_agent(plan), tensorboard) for plan in plans]
     _warn_of_idle(plans, values)
-    identify_env, runs = functools.cache(_identify_env), {}
-    for seed, unseeded in itertools.product(seeds or [plans[0].values["seed"]], plans):
-        plan = replace(unseeded, values=unseeded.values | {"seed": seed})
+    identify_env, jobs = functools.cache(_identify_env), {}
+    for seed, task in itertools.product(seeds or [plans[0].values["seed"]], tasks):
+        plan = replace(task.plan, values=task.plan.values | {"seed": seed})
         name, params = _describe(plan, identify_env(plan.values["env"], bool(plan.problem.mdp)))
-        runs[out / name] = plan, params
-    cores = 1
-    if local_cores:
-        check_memory(replay_bytes, min(len(runs), local_cores))
-        for device in {plan.values["device"] for plan in plans}:
-            checked_device(device)
-        cores = max(1, local_cores // len(runs))
-    return [
-        Job(DeepTask(plan, cores, tensorboard), folder, params)
-        for folder, (plan, params) in runs.items()
-    ]
+        jobs[name] = Job(replace(task, plan=plan), out / name, params)
+    return list(jobs.values())
+
+
+def share_this_machine(jobs: Sequence[Job], pending: int, cores: int) -> list[Job]:
+    """Check that so many of these deep jobs can run here, and deal the cores out among them."""
+    if not pending:
+        return list(jobs)
+    tasks = [cast(DeepTask, job.task) for job in jobs]
+    check_memory(max(task.replay_bytes for task in tasks), min(pending, cores))
+    for device in {task.device for task in tasks}:
+        checked_device(device)
+    shared = [replace(task, cores=max(1, cores // pending)) for task in tasks]
+    return [replace(job, task=task) for job, task in zip(jobs, shared, strict=True)]
 
 
 def _identify_env(source: str, is_tabular: bool) -> Identity:

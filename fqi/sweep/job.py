@@ -13,7 +13,7 @@ from fqi.sweep.locks import LOCK_FILE, locking
 from fqi.sweep.results import Result, lack_of_room, make_result, run_task
 from fqi.sweep.tasks import Task
 
-_RERUN_FOLDER = ".rerun"
+_RERUN_FOLDER, _MOVING_FOLDER = ".rerun", ".moving"
 JOB_FILES = (LOCK_FILE, PARAMS_FILE, RESULT_FILE, _RERUN_FOLDER)  # all else is the task's
 
 
@@ -67,6 +67,8 @@ class Job:
         A finished run is redone in a subfolder, so that it is lost only to a finished one.
         """
         with locking(self.folder) as ours:
+            if ours:
+                self._finish_replacing()
             done = read_result(self.folder)["status"] in DONE
             if not ours or (done and not rerun):
                 yield None
@@ -85,22 +87,26 @@ class Job:
         if place == self.folder:
             write_json(place / RESULT_FILE, result)
         elif result["status"] in DONE:
-            self._replace_with(place, result)
+            write_json(self.folder / PARAMS_FILE, self.params)
+            write_json(place / RESULT_FILE, result)
+            self._finish_replacing()
         else:
             return Outcome("failed", f"{result['error']} (the earlier run is kept)")
         return Outcome(result["status"], result["error"])
 
-    def _replace_with(self, place: Path, result: Result) -> None:
-        """All that needs room is written before anything is removed."""
-        write_json(place / RESULT_FILE, result)
-        write_json(self.folder / PARAMS_FILE, self.params)
-        _remove(self.folder / RESULT_FILE)
-        for path in list(self.folder.iterdir()):
-            if path.name not in JOB_FILES:
-                _remove(path)
-        for path in sorted(place.iterdir(), key=lambda path: path.name == RESULT_FILE):
-            path.replace(self.folder / path.name)
-        place.rmdir()
+    def _finish_replacing(self) -> None:
+        """Put a finished rerun in the old run's place. It needs no room, and may be interrupted."""
+        rerun, moving = self.folder / _RERUN_FOLDER, self.folder / _MOVING_FOLDER
+        if (rerun / RESULT_FILE).exists():
+            _remove(self.folder / RESULT_FILE)
+            for path in list(self.folder.iterdir()):
+                if path.name not in JOB_FILES:
+                    _remove(path)
+            rerun.rename(moving)
+        if moving.exists():
+            for path in sorted(moving.iterdir(), key=lambda path: path.name == RESULT_FILE):
+                path.replace(self.folder / path.name)
+            moving.rmdir()
 
 
 Report = Callable[[Job, Row | Outcome], None]

@@ -35,13 +35,14 @@ def run_task(task: Task, folder: Path, on_row: Callable[[Row], None], *, rerun: 
 def make_result(task: Task, status: str, error: str | None, seconds: float | None = None) -> Result:
     from importlib.metadata import version
 
-    packages = ["fqi", "numpy", "scipy"] + ["torch"] * (task.backend == "torch")
+    packages = ["fqi", "numpy", "scipy", *task.packages]
     return {
         "format_version": FORMAT_VERSION,
         "status": status,
         "error": error,
         "seconds": seconds,
         "backend": task.backend,
+        "device": task.device,
         "instruction_set": _core.simd.active(),
         "source_digest": source_digest(),
         "versions": {"python": platform.python_version()} | {p: version(p) for p in packages},
@@ -59,8 +60,10 @@ def lack_of_room(error: BaseException | None) -> OSError | None:
 
 @functools.cache
 def source_digest() -> str:
-    """A fingerprint of fqi's own code, the same for a checkout and for its wheel."""
+    """A fingerprint of the code that makes runs, the same for a checkout and for its wheel."""
     digest = hashlib.sha256(_core.simd.SOURCE_DIGEST.encode())
-    for path in sorted(Path(__file__).parents[1].rglob("[!.]*.py")):
-        digest.update(path.read_bytes())
+    package = Path(__file__).parents[1]
+    for path in sorted(package.rglob("[!.]*.py")):
+        if path.relative_to(package).parts[0] not in ("analysis", "cli", "studies"):
+            digest.update(path.read_bytes())
     return digest.hexdigest()[:16]

@@ -21,6 +21,14 @@ class Task(Protocol):
     def backend(self) -> str: ...
 
     @property
+    def device(self) -> str:
+        """Where it computes, on the machine that is asked."""
+
+    @property
+    def packages(self) -> list[str]:
+        """Those beside NumPy and SciPy whose versions matter to it."""
+
+    @property
     def length(self) -> int:
         """The work in a whole run, in any unit."""
 
@@ -43,6 +51,14 @@ class FittedTask:
     @property
     def backend(self) -> str:
         return self.plan.backend
+
+    @property
+    def device(self) -> str:
+        return self.plan.settings.device
+
+    @property
+    def packages(self) -> list[str]:
+        return ["torch"] * (self.backend == "torch")
 
     @property
     def length(self) -> int:

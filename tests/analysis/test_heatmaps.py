@@ -74,7 +74,7 @@ def test_a_q_that_overflowed_is_not_taken_for_walls(run):
 
 def test_the_command_draws_and_animates_a_run_folder(run):
     assert main(["plot", "run", "--kind", "grid", "--y", "error", "--step", "20"]) == 0
-    assert (run / "plot-grid-error.png").read_bytes().startswith(b"\x89PNG")
+    assert (run / "plot-grid-error-step_20.png").read_bytes().startswith(b"\x89PNG")
     assert main(["plot", "run", "--kind", "grid", "--y", "value", "--out", "a.gif"]) == 0
     with Image.open("a.gif") as animation:
         frames = []

@@ -139,7 +139,8 @@ def test_a_sweep_stands_for_itself_and_a_folder_of_sweeps_for_all(tmp_path):
     (tmp_path / "inner/loop").symlink_to(tmp_path)
     assert list(fqi.load_results(tmp_path).run) == ["inner/run000"]
     write_run(tmp_path, [1])
-    assert list(fqi.load_results(tmp_path).run) == ["run000"]
+    with pytest.warns(UserWarning, match="leaving out the other sweeps in .*inner"):
+        assert list(fqi.load_results(tmp_path).run) == ["run000"]
 
 
 def test_the_public_names_exist_and_are_documented():

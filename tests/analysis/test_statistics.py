@@ -45,6 +45,22 @@ def test_intervals_cover_the_truth_19_times_in_20(statistic):
     assert 0.92 <= np.mean((low < 0) & (high > 0)) <= 0.98
 
 
+@pytest.mark.parametrize("spreads", [[1, 0.01, 0.01, 0.01], [1, 1, 0.1, 0.1], [1, 0, 0, 0]])
+def test_they_also_do_where_few_environments_hold_the_variance(spreads):
+    experiments = np.random.default_rng(1).normal(0, np.tile(spreads, 3), size=(600, 12))
+    _, low, high = estimate_band(experiments, np.arange(12) % 4, "mean")
+    assert 0.92 <= np.mean((low < 0) & (high > 0)) <= 0.98
+
+
+def test_two_environments_give_welchs_interval_and_count_the_same():
+    rng = np.random.default_rng(0)
+    first, second = rng.normal(5, 2, 3), rng.normal(0, 1, 6)
+    found = estimate([*first, *second], [0] * 3 + [1] * 6)
+    welch = stats.ttest_ind(first, -second, equal_var=False).confidence_interval()
+    assert found.value == pytest.approx((first.mean() + second.mean()) / 2)
+    assert_allclose([found.low, found.high], np.array(welch) / 2, atol=0.02)
+
+
 @pytest.mark.parametrize("statistic", ["mean", "iqm"])
 @pytest.mark.parametrize("count", [2, 3, 4])
 def test_with_few_seeds_the_interval_is_their_range(count, statistic):
@@ -62,10 +78,10 @@ def test_the_unit_is_the_run_and_none_is_dropped(tmp_path):
     write_run(tmp_path, [], "failed", seed=3)
     write_run(tmp_path, [9], None, seed=4)
     results = fqi.load_results(tmp_path)
-    counts = {"runs": 5, "no_value": 2, "diverged": 1, "failed": 2, "unfinished": 1}
-    expected = {"value": 0.5, "low": 0.1, "high": 1} | counts
+    counts = {"runs": 5, "no_value": 3, "diverged": 1, "failed": 2, "unfinished": 1}
+    expected = {"value": 0.7, "low": 0.4, "high": 1} | counts
     assert aggregate(results, Y).iloc[0].to_dict() == pytest.approx(expected)
-    assert aggregate(results, Y, average=Average(last=2)).value[0] == pytest.approx(1.3 / 3)
+    assert aggregate(results, Y, average=Average(last=2)).value[0] == pytest.approx(1.2 / 2)
 
 
 def test_settings_are_pooled_only_when_asked_and_then_add_no_seeds(tmp_path):

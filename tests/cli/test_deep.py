@@ -82,9 +82,15 @@ def test_a_killed_plugin_resumes_beside_fitted_runs(capsys):
     assert "Game 1: 10 in 50 steps" in capsys.readouterr().out
 
 
+def test_a_plugins_setting_cannot_take_the_name_of_a_flag(capsys):
+    Path("my.py").write_text(COUNTER.replace("stride", "workers"))
+    assert run("deep my.py:Counter") == 2
+    assert "--workers is a flag of fqi's own" in capsys.readouterr().err
+
+
 def trained(agent, env):
     values = {"env": [env], "steps": [8], "arch": ["8"], "eval_episodes": [0]}
-    (job,) = plan_deep_jobs(agent, values, Path(), local_cores=1, tensorboard=False)
+    (job,) = plan_deep_jobs(agent, values, Path())
     assert job.perform(lambda row: None, rerun=False).status == "finished"
     return job.folder
 

@@ -100,7 +100,7 @@ def test_flags_reach_the_figure(flags, panels, expected, monkeypatch):
         ("plot runs --where evn=a", "did you mean 'env'?"),
         ("plot runs --where env=a,c", "no run has env 'c'; there are a, b"),
         ("plot runs --out a.gif", "must end in .png or .pdf or .svg"),
-        ("plot runs --out missing/a.png", "cannot write missing/a.png"),
+        ("plot runs --out missing/a.png", "missing/a.png: cannot write there"),
         ("report runs/run000/progress.csv", "it is a file"),
         ("report runs --out runs/run000/progress.csv", "must end in .html"),
     ],

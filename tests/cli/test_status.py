@@ -103,7 +103,7 @@ def test_a_shard_keeps_its_runs_whatever_is_done(capsys):
 @pytest.mark.parametrize(
     ("command", "message"),
     [
-        ("status nowhere", "nowhere is not a folder"),
+        ("status nowhere", "there is no such folder"),
         ("status .", ". holds no runs"),
         ("sweep --shard 4/4", "with i from 0 to n - 1"),
         ("sweep --shard /4", "shard must be i/n"),

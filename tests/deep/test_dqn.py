@@ -49,8 +49,10 @@ def test_each_head_learns_the_corridor(agent):
 @pytest.mark.parametrize("head", ["scalar", "c51", "quantile"])
 @pytest.mark.parametrize("part", [*RAINBOW, "n_steps"])
 def test_each_part_changes_each_head(head, part):
+    settings = {"steps": 60, "log_period_steps": 60, "lr": 0.3, "target_period_updates": 4}
+
     def q(**part):
-        agent = deep.run("dqn", **TINY, steps=60, log_period_steps=60, lr=0.1, head=head, **part)
+        agent = deep.run("dqn", **TINY, **settings, head=head, **part)
         return agent.agent.q_values(np.arange(4))
 
     changed = q(**{part: 3 if part == "n_steps" else True})
@@ -131,11 +133,29 @@ def test_an_update_stays_on_the_device(head):
     assert {x.grad.device.type for x in agent.network.parameters()} == {"meta"}
 
 
-def test_atoms_cover_what_an_mdp_can_pay():
-    with built("c51", env=one_state([-1, 2], discount=0.9)) as (agent, _):
-        assert agent.head.atoms[[0, -1]].tolist() == pytest.approx([-10, 20])
-    with pytest.raises(ValueError, match=r"v_min \(30\) must be below v_max \(20\)"):
-        deep.run("c51", env=one_state([-1, 2], discount=0.9), v_min=30)
+def test_atoms_suit_the_mdp():
+    with built("c51", env="cliffwalk") as (agent, _):
+        assert agent.head.atoms[[0, -1]].tolist() == pytest.approx([-2.5, 12.5])
+    with pytest.raises(ValueError, match=r"v_min \(30\) must be below v_max \(12.5\)"):
+        deep.run("c51", env="cliffwalk", v_min=30)
+
+
+@pytest.mark.parametrize(("noisy", "epsilon"), [(True, 0), (False, 1)])
+def test_rainbow_without_its_noise_still_explores(noisy, epsilon):
+    settings = {"noisy": noisy, "arch": "4", "steps": 4, "eval_episodes": 0}
+    assert deep.run("rainbow", env="atari:pong", **settings).progress.epsilon[0] == epsilon
+
+
+def test_only_exploring_is_noisy_and_only_updates_train_a_users_layers():
+    def body(space):
+        return torch.nn.BatchNorm1d(space.shape[0])
+
+    settings = {"steps": 60, "warmup_steps": 44, "eval_episodes": 0, "epsilon_start": 0.7}
+    agent = deep.run("dqn", env="gym:CartPole-v1", arch=body, noisy=True, **settings).agent
+    assert agent.network.body.num_batches_tracked == 5
+    seen = np.ones((2, 4), np.float32)
+    assert len(np.unique(agent._q(seen, noise=True), axis=0)) == 2
+    assert len(np.unique(agent.q_values(seen), axis=0)) == 1
 
 
 @pytest.mark.slow

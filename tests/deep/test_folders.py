@@ -11,7 +11,7 @@ import torch
 from fqi import deep
 from fqi.deep import keeping
 from fqi.deep.checkpoints import read_checkpoint
-from fqi.sweep.deep import plan_deep_jobs
+from fqi.sweep.deep import plan_deep_jobs, share_this_machine
 
 from agents import corridor, untimed
 from examples import SAMPLES
@@ -26,7 +26,7 @@ def jobs(agent="dqn", **values):
         corridor().save("corridor.npz")
     listed = {k: x if isinstance(x, list) else [x] for k, x in values.items()}
     values = {"env": ["corridor.npz"]} | listed
-    return plan_deep_jobs(agent, values, Path(), local_cores=2, tensorboard=True)
+    return plan_deep_jobs(agent, values, Path(), tensorboard=True)
 
 
 def names(agent="dqn", **values):
@@ -59,6 +59,7 @@ def test_folder_names_never_change():
 def test_spellings_of_one_run_share_a_folder():
     plain = names(double=True)
     assert names("dqn(double=True)") == names(double=True, arch="128X128", lr=0.001) == plain
+    assert names("dqn(loss='huber(delta=2)')") == names(loss="huber(delta=2)")
     assert len(names(head=["scalar", "c51"], atoms=[11, 21])) == 3
     with pytest.warns(UserWarning, match="atoms changes nothing here; it is for --head c51 or"):
         assert names(double=True, atoms=[11, 21]) == plain
@@ -75,20 +76,21 @@ def test_files_count_by_their_content():
     assert first.task.plan.inputs["demonstrations"].code.startswith(b"PK")
 
 
-def test_runs_on_images_share_the_cores():
-    assert [job.task.cores for job in jobs() + jobs(seed=[0, 1, 2])] == [2, 1, 1, 1]
+def test_the_runs_that_are_left_share_the_cores():
+    three = jobs(seed=[0, 1, 2])
+    cores = [share_this_machine(three, pending, 2)[0].task.cores for pending in (1, 2, 3)]
+    assert cores == [2, 1, 1]
 
 
 def test_periodic_and_best_checkpoints():
-    (job,) = jobs(**QUICK, warmup_steps=40, epsilon_steps=200)
+    (job,) = jobs(**QUICK, warmup_steps=40, epsilon_steps=200, kept_checkpoints=3)
     perform(job)
     log = pd.read_csv(job.folder / "progress.csv")
     best = log.loc[log.returns.idxmax()]
     assert sorted(path.name for path in (job.folder / "checkpoints").iterdir()) == [
         f"best-{best.returns:+.3f}-step-{best.env_steps:.0f}.pt",
-        *(f"step-0000000{steps}.pt" for steps in (100, 200, 300, 400)),
+        *(f"step-0000000{steps}.pt" for steps in (200, 300, 400)),
     ]
-    assert not (job.folder / "resume.pt").exists()
     agent = deep.load(job.folder / "checkpoints/step-0000000400.pt")
     error = agent.q_values(np.arange(4)) - job.task.plan.problem.oracle.q_star
     assert error.mean() == pytest.approx(log.q_bias.iloc[-1])
@@ -109,7 +111,7 @@ def test_a_run_resumes_from_its_last_checkpoint(agent, settings):
     before = pd.read_csv(job.folder / "progress.csv")
     with (job.folder / "progress.csv").open("a") as log:
         log.write("320,1")  # as if it had been cut off in mid-row
-    assert perform(job) == [240, 280, 320, 360, 400]
+    assert perform(job) == [200, 240, 280, 320, 360, 400]
     log = pd.read_csv(job.folder / "progress.csv")
     assert list(log.env_steps) == list(range(40, 401, 40))
     assert list(log.resumes) == [0] * 5 + [1] * 5
@@ -132,8 +134,10 @@ def test_a_rerun_starts_afresh_and_gives_the_same_log():
     (job,) = jobs(**QUICK, warmup_steps=80)
     perform(job)
     first = pd.read_csv(job.folder / "progress.csv")
-    (job.folder / "result.json").unlink()
-    perform(job, stop_at=280)
+    (job.folder / "result.json").unlink()  # as if it had been killed just before writing that
+    assert perform(job) == [400]
+    pd.testing.assert_frame_equal(pd.read_csv(job.folder / "progress.csv"), first)
+    perform(job, stop_at=280, rerun=True)
     assert perform(job, rerun=True)[0] == 40
     pd.testing.assert_frame_equal(untimed(pd.read_csv(job.folder / "progress.csv")), untimed(first))
 
@@ -194,8 +198,32 @@ def test_a_checkpoint_of_version_1_loads():
         deep.load(SAMPLES / "checkpoint_v1.pt", env="grid16onehot")
 
 
-def test_state_that_no_checkpoint_can_hold_is_refused_before_the_run():
-    agent = "class A:\n def __init__(s, ctx): pass\n act = learn = set_state = print\n"
-    Path("my.py").write_text(agent + " def get_state(s): return {'seen': {1, 2}}")
-    with pytest.raises(ValueError, match="a checkpoint cannot hold a set"):
+@pytest.mark.parametrize(
+    ("method", "message"),
+    [
+        ("get_state(self): return {'seen': {1, 2}}", "a checkpoint cannot hold a set"),
+        ("set_state(self, state): state['missing']", "line 3: KeyError"),
+        ("act(self, observations): pass", "unexpected keyword argument 'greedy'"),
+    ],
+)
+def test_what_would_fail_late_is_refused_before_the_run(method, message):
+    Path("my.py").write_text(f"from agents import Random\nclass A(Random):\n def {method}")
+    with pytest.raises(ValueError, match=message):
         jobs("my.py:A")
+
+
+def test_a_result_saves_a_checkpoint_that_asks_for_its_objects_again():
+    result = deep.run(
+        "dqn", env=corridor(), steps=40, warmup_steps=8, loss=lambda q, y: (q - y) ** 2
+    )
+    result.save("mine.pt")
+    with pytest.raises(ValueError, match="its env was a Python object"):
+        deep.load("mine.pt")
+    loaded = deep.load("mine.pt", env=corridor())
+    np.testing.assert_array_equal(*(x.q_values(np.arange(4)) for x in (loaded, result.agent)))
+
+
+def test_loading_a_diverged_run_warns():
+    deep.run("dqn", env="cliffwalk", lr=1e30, warmup_steps=8, steps=400).save("lost.pt")
+    with pytest.warns(UserWarning, match="its run diverged"):
+        deep.load("lost.pt")

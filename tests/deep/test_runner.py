@@ -152,6 +152,25 @@ def test_a_plugin_has_settings_defaults_and_columns_of_its_own():
     assert log.mine.iloc[-1] == 3 * np.arange(51, 151).mean()
 
 
+def test_a_plugins_defaults_hold_on_small_environments_too():
+    class Mine(Random):
+        @dataclass(frozen=True, kw_only=True)
+        class Settings(deep.Settings):
+            steps: int = 7
+
+    Mine.defaults = {"arch": "9"}
+    settings = deep.run(Mine, env=corridor()).agent.ctx.settings
+    assert (settings.steps, settings.arch, settings.eval_epsilon) == (7, "9", 0)
+
+
+def test_a_column_of_nan_is_no_divergence():
+    class Mine(Random):
+        def learn(self, step):
+            self.ctx.record("undefined", np.nan)
+
+    assert deep.run(Mine, **TINY, steps=5).status == "finished"
+
+
 def test_a_users_body_keeps_its_state_in_the_checkpoint():
     class Centring(torch.nn.Module):
         def __init__(self, space):

@@ -32,8 +32,9 @@ def test_all_studies_in_miniature(toy, capsys):
         "123456789"
     )
     assert "robust_adversarial_averaged - robust_adversarial at ent_wt 0.1" in printed
-    assert {path.stem for path in Path("runs/paper").glob("*.png")} == set(STUDIES)
-    claims = pd.read_csv("runs/paper/claims.csv").set_index("check")
+    assert {path.stem for path in Path("runs/paper/quick").glob("*.png")} == set(STUDIES)
+    claims = pd.concat(map(pd.read_csv, Path("runs/paper/quick").glob("*.csv"))).set_index("check")
+    assert list(claims.on_cliffwalk) == list(claims.value)
     assert (claims.low <= claims.high).all()
     runs = fqi.load_results("runs/paper").query("data == 'replay' and max_project_steps == 10")
     returns = runs.groupby("stop").returns_normalized.mean()

@@ -1,8 +1,10 @@
+import os
 import shutil
 from pathlib import Path
 
 import pytest
 
+import fqi
 from fqi.sweep import plan_jobs
 
 from examples import forest, one_state
@@ -42,3 +44,27 @@ def test_a_file_counts_by_its_content_not_its_place():
 def test_an_absurd_product_is_refused_at_once():
     with pytest.raises(ValueError, match="1,000,000,000 runs"):
         names(seed=range(1000), iterations=range(1000), n_steps=range(1000))
+
+
+@pytest.mark.parametrize("renames", range(1, 9))
+def test_a_rerun_that_is_interrupted_while_it_replaces_a_run_is_recovered(renames, monkeypatch):
+    (job,) = plan_jobs({"env": ["cliffwalk"], "iterations": [2], "arch": ["2"]}, Path())
+    job.perform(print, rerun=False)
+    files, rename = {path.name for path in job.folder.iterdir()}, os.rename
+    calls = iter(range(renames, -99, -1))
+
+    def interrupted(source, target):
+        if next(calls) == 1:
+            raise KeyboardInterrupt
+        rename(source, target)
+
+    def arm(row):  # from the last row on: q.npz, params, the result, the folder, and its four files
+        if row["step"] == 1:
+            monkeypatch.setattr(os, "rename", interrupted)
+            monkeypatch.setattr(os, "replace", interrupted)
+
+    with pytest.raises(KeyboardInterrupt):
+        job.perform(arm, rerun=True)
+    assert job.perform(pytest.fail, rerun=False).status == "elsewhere"
+    assert {path.name for path in job.folder.iterdir()} - {".rerun"} == files
+    assert list(fqi.load_results(job.folder).step) == [0, 1]

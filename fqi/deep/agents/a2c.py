@@ -31,7 +31,7 @@ class ActorCritic(nn.Module):
     def __init__(self, ctx: Context) -> None:
         super().__init__()
         self.body, width = ctx.body()
-        self.critic_body = None if ctx._problem.has_images else ctx.body()[0]
+        self.critic_body = None if ctx.has_images else ctx.body()[0]
         self.actor, self.critic = nn.Linear(width, ctx.num_actions), nn.Linear(width, 1)
         built_in = self.modules() if isinstance(ctx._arch, str) else (self.actor, self.critic)
         gains: dict[nn.Module, float] = {self.actor: 0.01, self.critic: 1}

@@ -38,6 +38,15 @@ class QNetwork(nn.Module):
         self._dueling, self._outputs = ctx.settings.dueling, outputs
         self.body, width = ctx.body(linear)
         self.last = linear(width, (ctx.num_actions + self._dueling) * outputs)
+        self._mode = True, True
+
+    def set_mode(self, *, fitting: bool, noise: bool) -> None:
+        """Exploring needs the noise, but not what a user's layers do in training, as dropout."""
+        if self._mode != (fitting, noise):
+            self._mode = fitting, noise
+            for module in self.train(fitting).modules():
+                if isinstance(module, NoisyLinear):
+                    module.train(noise)
 
     def forward(self, observations: Tensor) -> Tensor:
         outputs: Tensor = self.last(self.body(observations)).unflatten(1, (-1, self._outputs))
@@ -55,8 +64,8 @@ class DQN:
         "lr": 1e-3,
         "batch_size": 64,
         "warmup_steps": 1000,
-        "target_period_updates": 100,
-        "epsilon_start": 1.0,  # also for Rainbow
+        "target_period_updates": 25,
+        "epsilon_start": 1.0,  # also with noise, which is too weak in a small network
         "epsilon_end": 0.05,
         "epsilon_steps": 20_000,
     }
@@ -73,24 +82,24 @@ class DQN:
         alpha = settings.priority_alpha if settings.prioritized else None
         self.replay = Replay(ctx, settings.buffer_size, n_steps=settings.n_steps, alpha=alpha)
         self._updates = 0
+        start, end = (0, 0) if settings.noisy else (1, 0.02)
+        self._first_epsilon = start if settings.epsilon_start is None else settings.epsilon_start
+        self._last_epsilon = end if settings.epsilon_end is None else settings.epsilon_end
 
     def act(self, observations: Array, *, greedy: bool = False) -> Array:
         if greedy:
             return self.q_values(observations).argmax(axis=1)  # type: ignore[no-any-return]
         ctx, settings, count = self._ctx, self._settings, len(observations)
-        epsilon = self._ramp(settings.epsilon_start, settings.epsilon_end, settings.epsilon_steps)
+        epsilon = self._ramp(self._first_epsilon, self._last_epsilon, settings.epsilon_steps)
         ctx.record("epsilon", epsilon, window=1)
         actions = ctx.rng.integers(ctx.num_actions, size=count)
         if (exploit := ctx.rng.random(count) >= epsilon).any():
-            actions[exploit] = self._q(observations[exploit]).argmax(axis=1)
+            actions[exploit] = self._q(observations[exploit], noise=True).argmax(axis=1)
         return actions
 
     def q_values(self, observations: Array) -> Array:
         """Without noise, (B, A)."""
-        self.network.eval()
-        q = self._q(observations)
-        self.network.train()
-        return q
+        return self._q(observations, noise=False)
 
     def learn(self, step: Step) -> None:
         self.replay.add(step)
@@ -129,6 +138,7 @@ class DQN:
         ctx, settings = self._ctx, self._settings
         beta = self._ramp(settings.priority_beta, 1, settings.priority_beta_steps)
         batch = self.replay.sample(settings.batch_size, beta=beta)
+        self.network.set_mode(fitting=True, noise=True)
         outputs, target, following = self.compare(batch)
         per_sample = self.head.loss(outputs, target)
         loss = (ctx.tensor(batch.weight) * per_sample).mean()
@@ -151,7 +161,8 @@ class DQN:
         ctx.record("updates", self._updates, window=1)
 
     @torch.no_grad()
-    def _q(self, observations: Array) -> Array:
+    def _q(self, observations: Array, *, noise: bool) -> Array:
+        self.network.set_mode(fitting=False, noise=noise)
         return self.head.q(self.network(self._ctx.tensor(observations))).numpy(force=True)
 
     def _ramp(self, start: float, end: float, steps: int) -> float:
@@ -167,13 +178,9 @@ class QRDQN(DQN):
 
 
 class Rainbow(DQN):
-    """On images the noise alone explores. A small network's is too weak, so there ε stays."""
-
     defaults: ClassVar[dict[str, Any]] = C51.defaults | {
         **dict.fromkeys(("double", "dueling", "noisy", "prioritized"), True),
         "n_steps": 3,
-        "epsilon_start": 0.0,
-        "epsilon_end": 0.0,
     }
 
 
@@ -192,10 +199,10 @@ def _head(ctx: Context) -> Head:
 
 
 def _range_of_returns(ctx: Context) -> tuple[float, float]:
-    """On an MDP, what its extreme rewards would add up to. Elsewhere, a custom that often fits."""
-    if ctx.mdp is None:
+    """On an MDP, what Q*, the rewards and 0 span, and a quarter more. Elsewhere, the custom."""
+    if not (ctx.mdp and (oracle := ctx._problem.oracle)):
         return (-10, 10) if ctx._problem.stack else (-100, 100)
-    rewards = ctx.mdp.rewards[ctx.mdp.allowed]
-    steps = 1 / (1 - ctx.discount) if ctx.discount < 1 else ctx.mdp.horizon
-    low, high = rewards.min(initial=0) * steps, rewards.max(initial=0) * steps
-    return (low, high) if low < high else (-1, 1)
+    values = np.stack([oracle.scored(oracle.q_star), oracle.scored(ctx.mdp.rewards)])
+    low, high = values.min(initial=0), values.max(initial=0)
+    margin = (high - low) / 4 or 1
+    return low - margin, high + margin
