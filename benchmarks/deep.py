@@ -22,7 +22,8 @@ from tabulate import tabulate
 from fqi import deep
 from fqi.cores import usable_cores
 
-_DQN_STEPS, _A2C_STEPS = 800, 3200
+_UNTIMED_STEPS, _WARMUP_STEPS = 160, 128
+_DQN_STEPS, _A2C_STEPS = 320, 1600
 
 
 def _pong(count: int, in_processes: bool) -> VecEnv:
@@ -34,7 +35,7 @@ def _pong(count: int, in_processes: bool) -> VecEnv:
 def _peer_dqn(in_processes: bool) -> BaseAlgorithm:
     """Each step of its four environments is followed by one update, as in fqi."""
     epsilon = {"exploration_initial_eps": 0.02, "exploration_final_eps": 0.02}
-    replay = {"buffer_size": 10_000, "learning_starts": _DQN_STEPS - 40, "batch_size": 32}
+    replay = {"buffer_size": 10_000, "learning_starts": _WARMUP_STEPS, "batch_size": 32}
     updates = {"train_freq": 1, "target_update_interval": 4000}
     return sb3.DQN(
         "CnnPolicy", _pong(4, in_processes), device="cpu", **epsilon, **replay, **updates
@@ -46,8 +47,8 @@ def _peer_a2c(in_processes: bool) -> BaseAlgorithm:
 
 
 def peer_speed(model: BaseAlgorithm, steps: int) -> float:
-    """Steps a second in the second of two equal stretches."""
-    model.learn(steps)
+    """Steps a second after the first few updates."""
+    model.learn(_UNTIMED_STEPS)
     start = time.perf_counter()
     model.learn(steps, reset_num_timesteps=False)
     seconds = time.perf_counter() - start
@@ -57,14 +58,16 @@ def peer_speed(model: BaseAlgorithm, steps: int) -> float:
 
 def our_speed(agent: str, steps: int, **settings: float) -> float:
     """The same, from the log."""
-    fixed = {"env": "atari:pong", "device": "cpu", "eval_episodes": 0, "log_period_steps": steps}
-    result = deep.run(agent, steps=2 * steps, **fixed, **settings)
-    return float(result.progress.steps_per_second.iloc[-1])
+    fixed = {"env": "atari:pong", "device": "cpu", "eval_episodes": 0}
+    result = deep.run(
+        agent, steps=_UNTIMED_STEPS + steps, log_period_steps=_UNTIMED_STEPS, **fixed, **settings
+    )
+    return statistics.harmonic_mean(result.progress.steps_per_second[1:])
 
 
 def main(rounds: str = "3") -> None:
     torch.set_num_threads(usable_cores())
-    dqn = {"warmup_steps": _DQN_STEPS - 40, "epsilon_start": 0.02, "loss": "huber"}
+    dqn = {"warmup_steps": _WARMUP_STEPS, "epsilon_start": 0.02, "loss": "huber"}
     cases = {"dqn": (_peer_dqn, _DQN_STEPS, dqn), "a2c": (_peer_a2c, _A2C_STEPS, {})}
     rows = []
     for agent, (make, steps, settings) in cases.items():

@@ -6,10 +6,10 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import fqi
-from fqi.analysis import Average, aggregate, paired_differences
+from fqi.analysis import Average, aggregate, paired_differences, plot_comparison
 from fqi.analysis.statistics import estimate, estimate_band
 
-from folders import write_deep, write_run
+from folders import new_axes, write_deep, write_log, write_run
 
 Y = "returns_normalized"
 
@@ -147,3 +147,37 @@ def test_bad_arguments_are_named(tmp_path):
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_more_seeds_on_one_environment_make_no_difference_between_schemes(tmp_path):
+    for scheme, counts in (("a", (6, 3)), ("b", (3, 6))):
+        for score, count in enumerate(counts):
+            for seed in range(count):
+                write_run(tmp_path, [score], env=f"e{score}", wscheme=scheme, seed=seed)
+    assert list(aggregate(fqi.load_results(tmp_path), Y, by="wscheme").value) == [0.5, 0.5]
+
+
+def test_other_loggers_repeats_are_seeds_whatever_their_settings_are_called(tmp_path):
+    for score in range(3):
+        params = {"env": "Hopper", "agent": "sac", "uuid": f"id{score}"}
+        write_log(tmp_path / str(score), params, {"returns": [score]}, status=None)
+    (row,) = aggregate(fqi.load_results(tmp_path), "returns").to_dict("records")
+    assert (row["value"], row["runs"], row["unfinished"]) == (1, 3, 0)
+
+
+def test_agents_pair_on_the_settings_that_both_have(tmp_path):
+    write_deep(tmp_path, [1], double=False)
+    write_deep(tmp_path, [3], double=True)
+    write_deep(tmp_path, [7], agent="a2c")
+    pooled = Average(pool="double")
+    results = fqi.load_results(tmp_path)
+    found = paired_differences(results, "returns", by="agent", baseline="dqn", average=pooled)
+    assert list(found.value) == [5]
+
+
+def test_a_logarithmic_axis_still_shows_zero(tmp_path):
+    for arch, loss in (("4", 1), ("16", 0.01), ("tabular", 0)):
+        write_run(tmp_path, [0], logs={"project_loss": [loss]}, arch=arch)
+    plot_comparison(axes := new_axes(), fqi.load_results(tmp_path), "project_loss", x="arch")
+    assert axes.get_yscale() == "symlog"
+    assert axes.get_ylim()[0] <= 0

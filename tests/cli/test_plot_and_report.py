@@ -1,5 +1,6 @@
 import base64
 import json
+import re
 import shlex
 from html.parser import HTMLParser
 from pathlib import Path
@@ -116,7 +117,10 @@ def test_bad_input_gets_one_line_and_writes_nothing(command, message, capsys):
 def test_the_report_has_the_statistics_and_needs_no_other_file():
     assert fqi("report runs") == 0
     page = Page("runs/report.html")
-    assert ["uniform", "4", "2", "0.500 (0.000 to 1.000)", "0.500 (0.000 to 1.000)"] in page.rows
+    (mean,) = (row[3] for row in page.rows if row[:3] == ["uniform", "4", "2"])
+    reach = 4.303 * 0.125**0.5  # Student's t of 2 degrees, and the standard error
+    shown = list(map(float, re.findall(r"-?[\d.]+", mean)))
+    assert shown == pytest.approx([0.5, 0.5 - reach, 0.5 + reach], abs=0.02)
     assert ["wscheme", "uniform − f(x=1, y=2)", "-0.250 (-0.250 to -0.250)", "4"] in page.rows
     (source,) = page.sources
     assert base64.b64decode(source.removeprefix("data:image/png;base64,")).startswith(b"\x89PNG")
@@ -145,3 +149,16 @@ def test_a_report_of_fqi_deep_and_other_runs():
     assert ["agent", "dqn − a2c", "25.000 (20.000 to 30.000)", "2"] in page.rows
     assert ["Hopper", "2", "7.5 (7 to 8)"] in page.rows
     assert len(page.sources) == 2
+
+
+def test_different_plots_get_different_names():
+    for flags in (
+        "",
+        "--where env=a",
+        "--where env=b",
+        "--pool env",
+        "--last 2",
+        "--statistic iqm",
+    ):
+        assert fqi(f"plot runs {flags}") == 0
+    assert len(list(Path("runs").glob("*.png"))) == 6

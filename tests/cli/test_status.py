@@ -19,7 +19,7 @@ SWEEP = "sweep --env cliffwalk --iterations 1 --workers 1"
 
 def write_run(folder, status=None, error=None):
     folder.mkdir(parents=True)
-    (folder / "params.json").write_text('{"agent": "dqn"}')
+    (folder / "params.json").write_text('{"env": "e", "wscheme": "w"}')
     if status:
         (folder / "result.json").write_text(json.dumps({"status": status, "error": error}))
 
