@@ -49,11 +49,11 @@ def test_each_head_learns_the_corridor(agent):
 @pytest.mark.parametrize("head", ["scalar", "c51", "quantile"])
 @pytest.mark.parametrize("part", [*RAINBOW, "n_steps"])
 def test_each_part_changes_each_head(head, part):
-    settings = {"steps": 60, "log_period_steps": 60, "lr": 0.3, "target_period_updates": 4}
+    settings = TINY | {"env": "gym:CartPole-v1", "steps": 60, "lr": 0.03}  # argmaxes differ there
 
     def q(**part):
-        agent = deep.run("dqn", **TINY, **settings, head=head, **part)
-        return agent.agent.q_values(np.arange(4))
+        agent = deep.run("dqn", **settings, head=head, **part)
+        return agent.agent.q_values(np.eye(4))
 
     changed = q(**{part: 3 if part == "n_steps" else True})
     assert np.isfinite(changed).all()
