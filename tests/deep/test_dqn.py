@@ -30,6 +30,17 @@ def test_targets(double, expected):
     assert target[:, 0].tolist() == pytest.approx([expected, 1])
 
 
+@pytest.mark.parametrize("head", ["c51", "quantile"])
+@pytest.mark.parametrize(("double", "expected"), [(False, [0, 5]), (True, [3, 0])])
+def test_double_picks_the_next_distribution_by_the_online_network(head, double, expected):
+    settings = {"env": one_state([0, 1]), "head": head, "atoms": 2, "double": double}
+    with built("dqn", **settings) as (agent, _), torch.no_grad():
+        for network, outputs in ((agent.network, [0, 1, 0, 2]), (agent._target, [0, 5, 3, 0])):
+            network.last.weight.zero_()
+            network.last.bias.copy_(torch.tensor(outputs))
+        assert agent.compare(transitions([0.9]))[2].tolist() == [expected]
+
+
 def test_dueling_centres_the_advantages_of_each_atom():
     with built("c51", env=one_state([0, 1]), dueling=True, atoms=2) as (agent, _), torch.no_grad():
         agent.network.last.weight.zero_()
@@ -47,9 +58,9 @@ def test_each_head_learns_the_corridor(agent):
 
 
 @pytest.mark.parametrize("head", ["scalar", "c51", "quantile"])
-@pytest.mark.parametrize("part", [*RAINBOW, "n_steps"])
+@pytest.mark.parametrize("part", ["dueling", "noisy", "prioritized", "n_steps"])
 def test_each_part_changes_each_head(head, part):
-    settings = TINY | {"env": "gym:CartPole-v1", "steps": 60, "lr": 0.03}  # argmaxes differ there
+    settings = TINY | {"env": "gym:CartPole-v1", "steps": 60, "lr": 0.03}
 
     def q(**part):
         agent = deep.run("dqn", **settings, head=head, **part)
