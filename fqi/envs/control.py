@@ -39,7 +39,8 @@ def mountain_car() -> MDP:
     """State i + 56j has position -1.2 + 1.75i/56 and velocity -.06 + .12j/32.
 
     An action lasts three ticks. From position .5 on, any action pays 10 and leads to a last state
-    that loops, and whose features are those of rest at the right edge.
+    that loops. Its features are those of its number, far from the goal: beside the goal, a network
+    would give it the goal's value, which would then feed on itself and diverge.
     """
     columns, rows, left, right, top_speed = 56, 32, -1.2, 0.55, 0.06
     position_step, velocity_step = 1.75 / columns, 0.12 / rows
@@ -59,6 +60,6 @@ def mountain_car() -> MDP:
         np.vstack([np.where(arrived, sink, moved), [sink] * 3]),
         np.vstack([10.0 * arrived, np.zeros(3)]),
         start=22 + columns * 16,
-        features=np.vstack([np.hstack([position, velocity]), [right, 0]]),
+        features=np.vstack([np.hstack([position, velocity]), [left, top_speed]]),
         horizon=100,
     )

@@ -130,3 +130,10 @@ def test_the_example_environment():
 def test_bad_sources(source, message):
     with pytest.raises(ValueError, match=message):
         fqi.load_mdp(source)
+
+
+def test_mountain_cars_last_state_does_not_look_like_its_goal():
+    result = fqi.run(
+        fqi.Settings(env="mountaincar", arch="16x16", iterations=20, max_project_steps=100)
+    )
+    assert result.status == "finished"
