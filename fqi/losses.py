@@ -19,6 +19,7 @@ __all__ = [
     "mse",
     "policy_gradient",
     "quantile_huber",
+    "square_or_abs",
 ]
 
 
@@ -90,6 +91,13 @@ def entropy(logits: Tensor) -> Tensor:
     """-Σ π log π, where π = softmax(logits)."""
     log_policy = logits.log_softmax(-1)
     return -(log_policy.exp() * log_policy.clamp(min=torch.finfo(logits.dtype).min)).sum(-1)
+
+
+def square_or_abs(prediction: Tensor, target: Tensor) -> Tensor:
+    """min(e², |e|), with e = prediction - target. Unlike Huber's, its slope halves at |e| = 1."""
+    _check_shape("prediction", prediction, "target", target.shape)
+    size = (prediction - target.detach()).abs()
+    return size * size.clamp(max=1)
 
 
 def checked_per_sample(answer: object, prediction: Tensor) -> Tensor:

@@ -35,6 +35,11 @@ class Agent(Protocol):
     def set_state(self, state: Mapping[str, Any]) -> None: ...
 
 
+def has_policy(agent: Agent) -> bool:
+    """An agent that only learns values is never played. Its `_scores()` gives its columns."""
+    return not hasattr(agent, "_scores")
+
+
 class Context:
     """An agent's view of its run. `env_steps` includes the step that `learn` is given."""
 

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fqi.checks import require_extra, unknown_name
+from fqi.deep.ram import RamTwin
 from fqi.deep.settings import ATARI, Settings
 from fqi.deep.step import Array, Step, with_last_observations
 
@@ -54,17 +55,27 @@ def _other_ids() -> set[str]:
 
 
 class AtariEnvironments:
-    """Lost lives are counted here: ale-py's own signal leaves the last observation invalid."""
+    """Lost lives are counted here: ale-py's own signal leaves the last observation invalid.
+
+    With `ram`, `self.ram.read()` gives the RAM behind the first environment's `observation`.
+    """
 
     def __init__(
-        self, settings: Settings, count: int, seed: int, *, threads: int = 1, render: bool = False
+        self,
+        settings: Settings,
+        count: int,
+        seed: int,
+        *,
+        threads: int = 1,
+        render: bool = False,
+        ram: bool = False,
     ) -> None:
         from ale_py.vector_env import AtariVectorEnv
 
-        horizon = settings.horizon
+        frames = settings.horizon * settings.frame_skip if settings.horizon else _MAX_FRAMES
         options: dict[str, Any] = {
             "num_threads": min(threads, count),
-            "max_num_frames_per_episode": horizon * settings.frame_skip if horizon else _MAX_FRAMES,
+            "max_num_frames_per_episode": frames,
             "repeat_action_probability": settings.sticky,
             "autoreset_mode": "SameStep",
             "grayscale": not settings.color,
@@ -83,6 +94,7 @@ class AtariEnvironments:
         self._twin = AtariVectorEnv(game, 1, **options | _SCREEN) if render else None
         if self._twin:
             self._screens: Array = self._twin.reset(seed=seed)[0]
+        self.ram = RamTwin(settings, seed, frames, info) if ram else None
 
     def step(self, action: Array) -> Step:
         before = self.observation
@@ -92,7 +104,7 @@ class AtariEnvironments:
         self._lives = info["lives"]
         if self._twin:
             self._screens = self._twin.step(action[:1])[0]
-        return Step(
+        step = Step(
             observation=before,
             action=action,
             reward=score.clip(-1, 1).astype(np.float64),
@@ -102,6 +114,9 @@ class AtariEnvironments:
             score=score.astype(np.float64),
             reset=reset,
         )
+        if self.ram:
+            self.ram.follow(step, info)
+        return step
 
     def render(self) -> NDArray[np.uint8]:
         return self._screens[0, 0]  # type: ignore[no-any-return]

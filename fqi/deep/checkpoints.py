@@ -1,5 +1,6 @@
 """Checkpoint files: written whole or not at all, and read without running any code."""
 
+import io
 import os
 import pickle
 import zipfile
@@ -30,8 +31,10 @@ def write_checkpoint(path: Path, content: Mapping[str, Any]) -> None:
             raise error.__context__ if isinstance(error.__context__, OSError) else error from None
 
 
-def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
-    with reading(path), Path(path).expanduser().open("rb") as file:
+def read_checkpoint(path: str | os.PathLike[str], data: bytes | None = None) -> dict[str, Any]:
+    """`data` is the file's content, if it has been read already."""
+    where = Path(path).expanduser()
+    with reading(path), where.open("rb") if data is None else io.BytesIO(data) as file:
         content = _load(file)
         content = content if isinstance(content, dict) else {}
         check_version(content.get("format_version", FORMAT_VERSION), FORMAT_VERSION)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fqi.deep.agent import Agent, Context
+from fqi.deep.agent import Agent, Context, has_policy
 from fqi.deep.checkpoints import is_finite
 from fqi.deep.keeping import Keeper
 from fqi.deep.plan import Plan
@@ -88,14 +88,16 @@ class Monitor:
         recorded = self._recorded()
         if not (is_finite(recorded) or is_finite(self._agent.get_state())):
             self.status = "diverged"
-        if self.status != "diverged":
+        if self.status != "diverged" and not has_policy(self._agent):
+            row |= self._agent._scores()  # type: ignore[attr-defined]
+        elif self.status != "diverged":
             row |= exact_columns(self._agent, self._plan.problem)
             row |= self._evaluate() if evaluate else {}
         row |= {"diverged": self.status == "diverged", "resumes": self._resumes}
         for name in row.keys() & recorded.keys():
             raise ValueError(f"the log already has a column {name!r}; choose another name")
         self._write(row | recorded)
-        if self._keeper and self.status != "diverged":
+        if self._keeper and self.status != "diverged" and has_policy(self._agent):
             self._keeper.keep_if_best(self._agent, env_steps, float(row["returns"]))
         self._last_row = env_steps, time.perf_counter()
 

@@ -24,9 +24,13 @@ def load(path: str | os.PathLike[str], *, trust: bool = False, **settings: Any) 
 
 
 def restore(
-    path: str | os.PathLike[str], changes: Mapping[str, Any], *, trust: bool
+    path: str | os.PathLike[str],
+    changes: Mapping[str, Any],
+    *,
+    trust: bool,
+    data: bytes | None = None,
 ) -> tuple[Agent, Plan]:
-    saved = read_checkpoint(path)
+    saved = read_checkpoint(path, data)
     if not is_finite(saved["state"]):
         warnings.warn(f"{path} holds numbers that are not finite: its run diverged", stacklevel=3)
     kept = {"agent": saved["agent"], **saved["settings"], "device": "auto"}

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from fqi.cores import usable_cores
-from fqi.deep.agent import Agent, Context
+from fqi.deep.agent import Agent, Context, has_policy
 from fqi.deep.checkpoints import pack, unpack, write_checkpoint
 from fqi.deep.keeping import Keeper, contents, replay_of
 from fqi.deep.memory import check_memory
@@ -99,10 +99,12 @@ def try_agent(plan: Plan) -> int:
             agent.set_state(unpack(state))
             seen = plan.problem.observation_space
             seen.seed(0)
-            agent.act(np.array([seen.sample()]), greedy=True)
+            if has_policy(agent):
+                agent.act(np.array([seen.sample()]), greedy=True)
         except Exception as error:
             raise plan.agent.failure(error) from error
-        return 0 if (replay := replay_of(agent)) is None else replay.nbytes
+        replay = replay_of(agent)
+        return getattr(agent, "_buffer_bytes", 0) if replay is None else replay.nbytes
 
 
 def _interact(agent: Agent, ctx: Context, envs: Environments, monitor: Monitor) -> None:

@@ -1,4 +1,4 @@
-"""Files of whole episodes: `fqi deep play` writes them, and A2C imitates them.
+"""Files of whole episodes: `fqi deep play` writes them, A2C imitates them, and TD(λ) values them.
 
 With E episodes and T steps in all, there are T + E observations, as each episode keeps its last.
 Of an Atari observation only the newest frame is stored. docs/formats.md lists the arrays.
@@ -44,19 +44,23 @@ class Trajectories:
         shape = steps + len(lengths), *(seen.shape or ())[1 if self._stack else 0 :]
         self._frames = _fitted("observations", arrays, shape, seen)
         actions = problem.action_space
-        self._actions = _fitted("actions", arrays, (steps, *(actions.shape or ())), actions)
+        self.actions = _fitted("actions", arrays, (steps, *(actions.shape or ())), actions)
         self._episode = np.repeat(np.arange(len(lengths)), lengths)
-        self._first_step = np.cumsum(lengths) - lengths
+        self.first_step = np.cumsum(lengths) - lengths
 
     def sample(self, count: int, rng: np.random.Generator) -> Examples:
-        step = rng.integers(len(self._actions), size=count)
-        episode = self._episode[step]
+        step = rng.integers(len(self.actions), size=count)
+        return Examples(self.observations(step), self.actions[step])
+
+    def observations(self, step: Array, *, following: bool = False) -> Array:
+        """What the agent saw at these steps, or with `following`, what each led to."""
+        episode, time = self._episode[step], step + following
         if not self._stack:
-            return Examples(self._frames[step + episode], self._actions[step])
-        history = step[:, None] + np.arange(1 - self._stack, 1)
-        stacks = self._frames[(history + episode[:, None]).clip(0)]
-        stacks[history < self._first_step[episode, None]] = 0
-        return Examples(stacks, self._actions[step])
+            return self._frames[time + episode]  # type: ignore[no-any-return]
+        history = time[:, None] + np.arange(1 - self._stack, 1)
+        stacks: Array = self._frames[(history + episode[:, None]).clip(0)]
+        stacks[history < self.first_step[episode, None]] = 0
+        return stacks
 
 
 def trajectories_file(name: str | os.PathLike[str]) -> SourceFile:
@@ -67,13 +71,32 @@ def trajectories_file(name: str | os.PathLike[str]) -> SourceFile:
 
 
 def read_trajectories(file: SourceFile, problem: Problem) -> Trajectories:
-    with reading(file.path.name), open_archive(io.BytesIO(file.code)) as archive:
+    with reading(file.path.name):
+        return Trajectories(_read(file, _REQUIRED), problem)
+
+
+def read_rewarded_trajectories(
+    file: SourceFile, problem: Problem
+) -> tuple[Trajectories, Array, Array]:
+    """Also each step's unclipped reward, and whether it terminated."""
+    with reading(file.path.name):
+        arrays = _read(file, (*_REQUIRED, "rewards", "terminated"))
+        games = Trajectories(arrays, problem)
+        steps, numbers = len(games.actions), spaces.Box(-np.inf, np.inf, (), np.float64)
+        ends = _fitted("terminated", arrays, games.first_step.shape, spaces.Discrete(2))
+        terminated = np.zeros(steps, bool)
+        terminated[np.cumsum(arrays["lengths"]) - 1] = ends
+        return games, _fitted("rewards", arrays, (steps,), numbers), terminated
+
+
+def _read(file: SourceFile, names: tuple[str, ...]) -> dict[str, Array]:
+    with open_archive(io.BytesIO(file.code)) as archive:
         if "format_version" in archive.names:
             stated = archive.read(["format_version"])["format_version"]
             check_version(stated.item() if stated.size == 1 else stated, FORMAT_VERSION)
-        if missing := [name for name in _REQUIRED if name not in archive.names]:
+        if missing := [name for name in names if name not in archive.names]:
             raise ValueError(f"it lacks the arrays {', '.join(missing)}")
-        return Trajectories(archive.read(_REQUIRED), problem)
+        return archive.read(names)
 
 
 class Recorder:
@@ -127,7 +150,7 @@ def _fitted(
             f"for this environment and these lengths, {name} must have shape {shape}, "
             f"not {array.shape}"
         )
-    if array.dtype.kind not in "biuf" or not np.isfinite(array).all():
+    if array.dtype.kind not in "biuf" or (array.dtype.kind == "f" and not np.isfinite(array).all()):
         raise ValueError(f"{name} must be finite numbers")
     kind: np.dtype[Any] = np.dtype(space.dtype)
     if kind.kind in "iu":
