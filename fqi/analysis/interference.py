@@ -31,10 +31,10 @@ def draw_gains(found: Arrays) -> Figure:
     figure, (by_offset, by_time, by_reward, drift) = _panels(2, 2)
     near = found["near_gain"]
     for k, name in enumerate(TARGETS):
-        look = {"color": style.COLOURS[k], "ls": _DASHES[k], "label": _LOSSES[name]}
-        by_offset.plot(OFFSETS, _mean(near[:, k], (0, 1)), lw=1.2, **look)
+        gain, colour = _mean(near[:, k], (0, 1)), style.COLOURS[k]
+        by_offset.plot(OFFSETS, gain, _DASHES[k], color=colour, lw=1.2, label=_LOSSES[name])
         others = _mean(found["other_gain"][:, k], (0, 1))
-        by_offset.plot(OFFSETS[-1] + 4, others, "o", color=style.COLOURS[k], ms=3)
+        by_offset.plot(OFFSETS[-1] + 4, others, "o", color=colour, ms=3)
     by_offset.set_xticks(
         [*OFFSETS[:-1:15], OFFSETS[-1] + 4], [*map(str, OFFSETS[:-1:15]), "others"]
     )
@@ -46,19 +46,19 @@ def draw_gains(found: Arrays) -> Figure:
     parts["others"] = found["other_gain"][:, TARGETS.index("lambda"), :, None]
     for k, (name, gain) in enumerate(parts.items()):
         x, groups = _grouped(found["updates"], _mean(gain, (1, 2)))
-        look = {"color": style.COLOURS[3 + k], "marker": "os^"[k], "label": name}
-        by_time.plot(x, [each.mean() for each in groups], lw=1.2, ms=2.5, **look)
+        means, colour = [each.mean() for each in groups], style.COLOURS[3 + k]
+        by_time.plot(x, means, "os^"[k] + "-", color=colour, lw=1.2, ms=2.5, label=name)
     _finish(by_time, "updates", "mean gain in the TD(λ) loss")
 
     x, groups = _grouped(found["near_reward_distance"][:, :, OFFSETS == 0], batch)
     by_reward.plot(x, [each.mean() for each in groups], "o-", color=style.COLOURS[3], ms=3)
-    _finish(by_reward, "steps to the next reward", "the batch's gain in the TD(λ) loss")
+    _finish(by_reward, "steps to the next reward", "batch's gain in the TD(λ) loss")
 
     counts = found["drift_count"].sum(axis=0)
     drift.stairs(counts / counts.sum(), np.linspace(-1, 1, len(counts) + 1), fill=True, color="0.5")
     drift.set_yscale("log")
     style.dress(drift, "V at the last visit − V now, clipped to ±1", "share of visits")
-    title = f"Gain = loss before an update − loss after it, at {len(near):,} updates"
+    title = f"Gain = loss before an update − loss after it, measured {len(near):,} times"
     figure.suptitle(title, fontsize="small")
     return figure
 
@@ -106,7 +106,7 @@ def _finish(axes: Axes, x: str, y: str) -> None:
 
 def _mean(values: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
     """Of what is finite, and nan where nothing is."""
-    return np.ma.filled(np.ma.masked_invalid(values.astype(float)).mean(axes), np.nan)  # type: ignore[no-any-return]
+    return np.ma.filled(np.ma.masked_invalid(values.astype(float)).mean(axes), np.nan)
 
 
 def _grouped(

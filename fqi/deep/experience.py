@@ -38,7 +38,7 @@ class Buffer:
         self._discount = problem.discount * ~terminated
         self._ended = terminated.copy()
         self._ended[games.first_step - 1] = True  # the first game's -1 is the last game's end
-        self._episode = np.cumsum(self._ended) - self._ended
+        self._episode: Array = np.cumsum(self._ended) - self._ended
 
     def __len__(self) -> int:
         return len(self._reward)

@@ -18,6 +18,7 @@ from fqi.deep.keeping import find_checkpoint
 from fqi.deep.plan import Plan
 from fqi.deep.playing import games, play
 from fqi.deep.problems import Problem
+from fqi.deep.ram import RamTwin
 from fqi.deep.restoring import restore
 from fqi.deep.scoring import greedy_policy
 from fqi.deep.step import Array, Environments, Step
@@ -137,11 +138,14 @@ def _follow(policy: Table, envs: Environments, rng: np.random.Generator) -> Iter
         yield envs.step(rng.multinomial(1, policy[envs.observation]).argmax(axis=1))
 
 
-def _gather(steps: Iterator[Step], size: int, problem: Problem, ram: Any = None) -> Buffer:
+def _gather(
+    steps: Iterator[Step], size: int, problem: Problem, ram: RamTwin | None = None
+) -> Buffer:
     """On an MDP the steps show states. `ram` is the environment's twin, if it has one."""
     newest = (0, -1) if problem.stack else (0,)
     frames = bytearray()  # it grows in place, where joining arrays would take twice the memory
-    taken, lengths, memory = [], [], [ram.read()] if ram else []
+    taken: list[tuple[Any, float, bool]] = []
+    lengths, memory = [], [ram.read()] if ram else []
     while len(taken) < size:
         for time, step in enumerate(games(steps, 1)):
             if not time:

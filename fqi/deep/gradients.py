@@ -81,7 +81,7 @@ class Gradients:
             direction = func.grad(self._total)(self._weights, *self._samples(anchors[i : i + 1]))
             along = [self._derivatives(direction, steps) for steps in chunks(partners[i])]
             products[i] = np.concatenate(along)
-        return (products * self._scale[anchors, None] * self._scale[partners]).clip(-1, 1)  # type: ignore[no-any-return]
+        return (products * self._scale[anchors, None] * self._scale[partners]).clip(-1, 1)
 
     def _slopes(self, objective: str) -> tuple[Array, Array]:
         """For each step, which output counts, and c. The network is its own target."""
