@@ -9,7 +9,7 @@ import pandas as pd
 
 from fqi.checks import unknown_name
 
-_SCORES = ("returns_normalized", "q_error_max", "returns")
+_SCORES = ("returns_normalized", "q_error_max", "v_error_rms", "returns")
 _TITLES = {
     "step": "iteration",
     "env_steps": "environment steps",
@@ -19,6 +19,7 @@ _TITLES = {
     "returns_normalized_50_step_mean": "normalised return, mean of 50",
     "q_error_max": "max |Q − Q*|",
     "q_error_rms": "RMS of Q − Q*",
+    "v_error_rms": "RMS error of V on the buffer",
     "q_bias": "mean of Q − Q*",
     "ground_truth_error_max": "max |ΠQ* − Q*|",
     "project_loss": "loss on the fitted data",

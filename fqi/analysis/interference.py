@@ -95,6 +95,8 @@ def _draw_spread(axes: Axes, x: list[float], groups: list[np.ndarray]) -> None:
     colour = style.COLOURS[0]
     axes.plot(x, [each.mean() for each in groups], ".-", color=colour, lw=1.2, ms=3, label="mean")
     axes.fill_between(x, low, high, color=colour, alpha=0.2, lw=0, label="middle half")
+    sizes = [np.abs(each).mean() for each in groups]  # errors of both signs cancel in the mean
+    axes.plot(x, sizes, "--", color=style.COLOURS[1], lw=1.2, label="mean size")
 
 
 def _finish(axes: Axes, x: str, y: str) -> None:

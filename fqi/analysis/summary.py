@@ -23,6 +23,7 @@ FINAL_COLUMNS = (
     "returns_exact",
     "q_error_max",
     "q_error_rms",
+    "v_error_rms",
     "env_steps",
 )
 
@@ -35,6 +36,7 @@ _SHOWN = {
         "returns_eval": "greedy return",
         "returns_normalized": "normalised return",
         "q_error_max": _ERROR,
+        "v_error_rms": "RMS error of V",
         "env_steps": "steps",
     },
 }
