@@ -16,6 +16,7 @@ __all__ = [
     "cross_entropy",
     "entropy",
     "huber",
+    "kl_divergence",
     "mse",
     "policy_gradient",
     "quantile_huber",
@@ -90,6 +91,11 @@ def entropy(logits: Tensor) -> Tensor:
     """-Σ π log π, where π = softmax(logits)."""
     log_policy = logits.log_softmax(-1)
     return -(log_policy.exp() * log_policy.clamp(min=torch.finfo(logits.dtype).min)).sum(-1)
+
+
+def kl_divergence(logits: Tensor, target_logits: Tensor) -> Tensor:
+    """KL(target ‖ π) = Σ target (log target - log π), of the softmaxes over the last axis."""
+    return cross_entropy(logits, target_logits.softmax(-1)) - entropy(target_logits.detach())
 
 
 def checked_per_sample(answer: object, prediction: Tensor) -> Tensor:

@@ -38,7 +38,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        resumes = name in ("sweep", "deep", "reproduce") and rest[:1] != ["play"]
+        resumes = name in ("sweep", "deep", "reproduce") and not deep._TOOLS.keys() & rest[:1]
         resumes = resumes and "--rerun" not in rest
         hint = "; the same command goes on from what is done" if resumes else ""
         print(f"interrupted{hint}", file=sys.stderr)

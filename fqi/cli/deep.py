@@ -4,14 +4,14 @@ import dataclasses
 from collections.abc import Sequence
 
 from fqi.checks import require_extra
-from fqi.cli import play
+from fqi.cli import distill, mask, play, probe, states
 from fqi.cli.executing import add_options, count_pending, execute, take_options
 from fqi.cli.flags import Parser
 from fqi.cli.summing import summarise
 from fqi.deep.catalog import AGENTS
 
 
-_TOOLS = {"play": play}
+_TOOLS = {"play": play, "probe": probe, "states": states, "distill": distill, "mask": mask}
 
 
 def main(arguments: Sequence[str]) -> int:

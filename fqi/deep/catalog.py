@@ -16,5 +16,6 @@ AGENTS = Registry(
         "qrdqn": _entry("dqn:QRDQN", "dqn with quantiles of the return"),
         "rainbow": _entry("dqn:Rainbow", "c51, double, dueling, noisy, 3-step and prioritized"),
         "a2c": _entry("a2c:A2C", "synchronous advantage actor-critic"),
+        "empowerment": _entry("empowerment:Empowerment", "seeks control, and ignores the reward"),
     },
 )

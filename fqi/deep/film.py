@@ -1,5 +1,6 @@
 """The start of a game as a GIF."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 from PIL import Image
@@ -15,23 +16,25 @@ class Film:
 
     def __init__(self, envs: Environments) -> None:
         self._envs, self._is_over = envs, False
-        self._frames: list[Image.Image] = []
+        self.frames: list[Image.Image] = []
         self._take()
 
     def add(self, step: Step) -> None:
-        width, height = self._frames[0].size
-        is_full = len(self._frames) >= min(_MAX_FRAMES, _MAX_PIXELS // (width * height))
+        width, height = self.frames[0].size
+        is_full = len(self.frames) >= min(_MAX_FRAMES, _MAX_PIXELS // (width * height))
         self._is_over = self._is_over or is_full or bool(step.reset[0])
         if not self._is_over:
             self._take()
 
     def write(self, path: Path) -> None:
-        first, *rest = self._frames
-        milliseconds = max(20, 1000 / self._envs.steps_per_second)  # viewers slow down any faster
-        with replacing(path) as file:
-            first.save(
-                file, "GIF", save_all=True, append_images=rest, duration=milliseconds, loop=0
-            )
+        write_gif(self.frames, path, self._envs.steps_per_second)
 
     def _take(self) -> None:
-        self._frames.append(Image.fromarray(self._envs.render()).quantize())
+        self.frames.append(Image.fromarray(self._envs.render()).quantize())
+
+
+def write_gif(frames: Iterable[Image.Image], path: Path, per_second: float) -> None:
+    first, *rest = frames
+    milliseconds = max(20, 1000 / per_second)  # viewers slow down any faster
+    with replacing(path) as file:
+        first.save(file, "GIF", save_all=True, append_images=rest, duration=milliseconds, loop=0)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from fqi.checks import FRACTION, NON_NEGATIVE, POSITIVE, Interval
+from fqi.checks import FRACTION, NON_NEGATIVE, POSITIVE, Interval, switch
 from fqi.deep.settings import Settings
 from fqi.fields import BATCH_SIZES, STEPS, one_of, setting
 
@@ -11,6 +11,9 @@ _ADAPTIVE = "--optimizer rmsprop or adam", lambda settings: settings.optimizer !
 _RMSPROP = "--optimizer rmsprop", lambda settings: settings.optimizer == "rmsprop"
 _SGD = "--optimizer sgd", lambda settings: settings.optimizer == "sgd"
 _DEMO = "--demonstrations", lambda settings: settings.demonstrations is not None
+_LEARNING = "--update step", lambda settings: settings.update == "step"
+_UPDATING = "--update step or dry", lambda settings: settings.update != "none"
+_PREDICTING = "--predict-frames", lambda settings: settings.predict_frames
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +34,7 @@ class A2CSettings(Settings):
     )
     momentum: float = setting(0.1, "SGD's momentum", FRACTION.number, only_with=_SGD)
 
-    demonstrations: Any = setting(None, "a file of trajectories to imitate")
+    demonstrations: Any = setting(None, "a file of trajectories to imitate", only_with=_LEARNING)
     demo_batch_size: int = setting(
         16, "actions in an imitation step", BATCH_SIZES.integer, only_with=_DEMO
     )
@@ -40,3 +43,22 @@ class A2CSettings(Settings):
     )
     demo_steps: int = setting(50_000, "steps for which that holds", STEPS.integer, only_with=_DEMO)
     demo_late_prob: float = setting(0.01, "the chance after them", FRACTION.number, only_with=_DEMO)
+
+    update: str = setting(
+        "step", "step; dry discards each gradient; none only acts", one_of("step", "dry", "none")
+    )
+    max_advantage: float = setting(
+        0.0, "clamp the actor's advantage to this; 0 never", NON_NEGATIVE.number, only_with=_UPDATING
+    )
+    trajectory_mask: bool = setting(
+        False, "hide half of the actor's features for an episode at a time", switch
+    )
+    predict_frames: bool = setting(
+        False, "also predict the next frame, and seek its errors", switch, only_with=_UPDATING
+    )
+    prediction_wt: float = setting(
+        1e-4, "the weight of that error in the loss", NON_NEGATIVE.number, only_with=_PREDICTING
+    )
+    curiosity_wt: float = setting(
+        1e-4, "its weight in the actor's advantage", NON_NEGATIVE.number, only_with=_PREDICTING
+    )

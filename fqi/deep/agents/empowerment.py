@@ -1,0 +1,129 @@
+"""An actor that seeks control over its next state, and ignores the reward.
+
+An inverse model q(a | s, s') has the error e = -log q. The mean of v = -e - log π(a) is a lower
+bound on the information that s' holds about a. With u the average of v from a step on,
+
+    loss = -mean((u - mean(u)) log π(a)) + mean(e)
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fqi import losses
+from fqi.checks import NON_NEGATIVE, POSITIVE, Interval
+from fqi.deep.agent import Context
+from fqi.deep.agents.a2c import draw_actions
+from fqi.deep.returns import lambda_returns
+from fqi.deep.settings import Settings
+from fqi.deep.step import Array, Flags, Step
+from fqi.fields import one_of, setting
+
+_RMSPROP_EPS = 1e-5
+
+
+@dataclass(frozen=True, kw_only=True)
+class EmpowermentSettings(Settings):
+    utility: str = setting(
+        "information", "information, error or reversal", one_of("information", "error", "reversal")
+    )
+    n_steps: int = setting(5, "steps of each env in an update", Interval(1, 10**4).integer)
+    lr: float = setting(7e-4, "RMSprop's learning rate", POSITIVE.number)
+    max_grad_norm: float = setting(0.5, "clip each gradient to this; 0 never", NON_NEGATIVE.number)
+
+
+def average_onwards(values: Array, discount: float, ended: Flags) -> Array:
+    """The discounted sum to the end of the episode or the rollout, over its number of terms."""
+    ones = np.ones(np.shape(values))
+    total = lambda_returns(values, discount * ones, 0 * ones, ended=ended, gae_lambda=1)
+    return total / lambda_returns(ones, ones, 0 * ones, ended=ended, gae_lambda=1)
+
+
+class InverseModel(nn.Module):
+    """The logits of q(a | s, s'), and of q(a | s', s)."""
+
+    def __init__(self, ctx: Context) -> None:
+        super().__init__()
+        self.body, width = ctx.body()
+        hidden = nn.Linear(2 * width, width)
+        self.head = nn.Sequential(hidden, nn.ReLU(), nn.Linear(width, ctx.num_actions))
+
+    def forward(self, observation: Tensor, next_observation: Tensor) -> tuple[Tensor, Tensor]:
+        pair = [self.body(observation), self.body(next_observation)]
+        return self.head(torch.cat(pair, 1)), self.head(torch.cat(pair[::-1], 1))
+
+
+class Empowerment:
+    Settings = EmpowermentSettings
+    defaults: ClassVar[dict[str, Any]] = {"num_envs": 16}
+
+    def __init__(self, ctx: Context) -> None:
+        self._ctx = ctx
+        self._settings: EmpowermentSettings = ctx.settings
+        body, width = ctx.body()
+        self.actor = nn.Sequential(body, nn.Linear(width, ctx.num_actions))
+        self.inverse = InverseModel(ctx)
+        self._networks = nn.ModuleDict({"actor": self.actor, "inverse": self.inverse})
+        parameters = self._networks.to(ctx.device).parameters()
+        self._optimizer = torch.optim.RMSprop(parameters, self._settings.lr, eps=_RMSPROP_EPS)
+        self._logits: list[Tensor] = []
+        self._steps: list[Step] = []
+
+    def act(self, observations: Array, *, greedy: bool = False) -> Array:
+        with torch.set_grad_enabled(not greedy):
+            logits = self.actor.train(not greedy)(self._ctx.tensor(observations))
+        if greedy:
+            return logits.argmax(1).numpy(force=True)  # type: ignore[no-any-return]
+        self._logits.append(logits)
+        return draw_actions(logits, self._ctx.rng)
+
+    def learn(self, step: Step) -> None:
+        self._steps.append(step)
+        if len(self._steps) == self._settings.n_steps:
+            self._optimizer.zero_grad()
+            self._loss().backward()  # type: ignore[no-untyped-call]
+            if limit := self._settings.max_grad_norm:
+                for network in self._networks.values():
+                    nn.utils.clip_grad_norm_(network.parameters(), limit)
+            self._optimizer.step()
+            self._logits, self._steps = [], []
+
+    def get_state(self) -> dict[str, Any]:
+        return {"networks": self._networks.state_dict(), "optimizer": self._optimizer.state_dict()}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        self._networks.load_state_dict(state["networks"])
+        self._optimizer.load_state_dict(state["optimizer"])
+
+    def _loss(self) -> Tensor:
+        ctx, logits = self._ctx, torch.cat(self._logits)
+        observation, action, next_observation = (
+            ctx.tensor(np.concatenate([getattr(step, name) for step in self._steps]))
+            for name in ("observation", "action", "next_observation")
+        )
+        error, reversed_error, surprise = (
+            nn.functional.cross_entropy(each, action, reduction="none")
+            for each in (*self.inverse(observation, next_observation), logits)
+        )
+        utility = ctx.tensor(self._utility(torch.stack([error, reversed_error, surprise])))
+        loss = losses.policy_gradient(logits, action, utility - utility.mean()).mean()
+        ctx.record("loss_policy", loss)
+        ctx.record("inverse_error", error.mean())
+        ctx.record("empowerment", (surprise - error).mean())
+        ctx.record("entropy", losses.entropy(logits).mean())
+        return loss + error.mean()
+
+    def _utility(self, terms: Tensor) -> Array:
+        """u for each transition. Its surprise is -log π(a)."""
+        ended = np.array([step.terminated | step.truncated for step in self._steps])
+        error, reversed_error, surprise = terms.numpy(force=True).reshape(3, *ended.shape)
+        if self._settings.utility == "information":
+            return average_onwards(surprise - error, self._ctx.discount, ended).ravel()
+        mean_error = average_onwards(error, self._ctx.discount, ended)
+        if self._settings.utility == "error":
+            return np.ravel(surprise - mean_error)
+        return np.ravel(surprise + (reversed_error - mean_error) / 2)

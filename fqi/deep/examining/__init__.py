@@ -1,0 +1,1 @@
+"""Probes and offline tools for saved actors."""

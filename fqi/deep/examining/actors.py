@@ -1,0 +1,83 @@
+"""Saved actors: where their checkpoints are, and what the probes and tools need of them."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from fqi.cores import usable_cores
+from fqi.deep.agents.a2c import ActorCritic
+from fqi.deep.agents.empowerment import Empowerment
+from fqi.deep.bodies import as_tensor
+from fqi.deep.keeping import _PERIODIC, CHECKPOINTS, find_checkpoint
+from fqi.deep.plan import Plan
+from fqi.deep.restoring import restore
+from fqi.devices import seeded_torch, using_threads
+
+
+class Actor:
+    """An agent whose policy is the softmax of a network's logits."""
+
+    def __init__(self, agent: Any, plan: Plan) -> None:
+        self.agent, self.plan, self.problem = agent, plan, plan.problem
+        if isinstance(agent, Empowerment):
+            self.network: nn.Module = agent.actor.eval()
+        elif isinstance(getattr(agent, "network", None), ActorCritic):
+            self.network = agent.network.eval()
+        else:
+            raise ValueError(f"{plan.agent.name} has no softmax actor, as a2c and empowerment have")
+        self.has_critic = isinstance(self.network, ActorCritic)
+        self.device = next(self.network.parameters()).device
+
+    @classmethod
+    def load(cls, path: Path, changes: Mapping[str, Any], *, trust: bool) -> "Actor":
+        """Of a checkpoint, or of a run's best one."""
+        agent, plan = restore(path := find_checkpoint(path), changes, trust=trust)
+        try:
+            return cls(agent, plan)
+        except ValueError as error:
+            raise ValueError(f"{path}: {error}") from None
+
+    def tensor(self, values: Any) -> Tensor:
+        return as_tensor(values, self.device)
+
+    def logits(self, observations: Tensor) -> Tensor:
+        output = self.network(observations)
+        return output[0] if self.has_critic else output  # type: ignore[no-any-return]
+
+    @contextmanager
+    def working(self) -> Iterator[np.random.Generator]:
+        """As in a run: all random numbers follow from its seed, and only images take many cores."""
+        threads = usable_cores() if self.problem.has_images else 1
+        seed = self.plan.seed("evaluation")
+        with using_threads(threads), seeded_torch(seed, self.device):
+            yield np.random.default_rng(seed)
+
+
+def find_runs(path: Path) -> list[Path]:
+    """The deep runs in a folder, sorted by name. A run or a checkpoint is itself."""
+    is_one = (path / CHECKPOINTS).is_dir()
+    runs = [] if is_one else sorted(place.parent for place in path.glob(f"*/{CHECKPOINTS}"))
+    return runs or [path]
+
+
+def kept_checkpoints(run: Path) -> list[Path]:
+    """A run's periodic checkpoints, oldest first."""
+    kept = sorted([*run.glob(_PERIODIC), *(run / CHECKPOINTS).glob(_PERIODIC)])
+    return kept or [find_checkpoint(run)]
+
+
+def check_same_spaces(plans: Mapping[Path, Plan]) -> None:
+    """One set of states must fit every one of these runs."""
+    spaces = {
+        run: (seen.shape or str(seen), str(seen.dtype), plan.problem.action_space)
+        for run, plan in plans.items()
+        for seen in [plan.problem.observation_space]
+    }
+    first = next(iter(spaces))
+    for run, each in spaces.items():
+        if each != spaces[first]:
+            raise ValueError(f"{first} and {run} differ in their observations or actions")

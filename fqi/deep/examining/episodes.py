@@ -1,0 +1,88 @@
+"""Episodes that an actor plays for a probe, drawing its actions as it does while it learns."""
+
+from collections.abc import Callable
+from contextlib import closing
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+
+from fqi.deep.agents.a2c import draw_actions
+from fqi.deep.examining.actors import Actor
+from fqi.deep.examining.familiarity import VAE
+from fqi.deep.film import Film
+from fqi.deep.step import Array, Environments, Step
+
+_FILMED_STEPS = 1000
+
+
+class Episode(NamedTuple):
+    """The first T steps of a game. There are T + 1 observations."""
+
+    observations: Array
+    action: Array
+    reward: Array
+    terminated: Array  # also at a lost life
+    reset: Array
+
+
+class FilmedGame(NamedTuple):
+    """For each of T frames: π, (T, A), and curves by their names, each (T,)."""
+
+    frames: list[Image.Image]
+    per_second: float
+    action: Array
+    action_names: list[str]
+    policy: Array
+    curves: dict[str, Array]
+
+
+@torch.no_grad()
+def play_episodes(
+    actor: Actor, envs: Environments, limit: int, watch: Callable[[Step], None] | None = None
+) -> list[Episode]:
+    """The first game of each environment, up to `limit` steps."""
+    seen = [[observation.copy()] for observation in envs.observation]
+    playing, rows = np.ones(len(seen), bool), []
+    with actor.working() as rng:
+        while playing.any() and len(rows) < limit:
+            step = envs.step(draw_actions(actor.logits(actor.tensor(envs.observation)), rng))
+            rows.append((step.action, step.reward, step.terminated, step.reset))
+            for i in np.flatnonzero(playing):
+                seen[i].append(step.next_observation[i].copy())
+            playing &= ~step.reset
+            if watch:
+                watch(step)
+    columns = [np.array(column) for column in zip(*rows, strict=True)]
+    return [
+        Episode(np.array(each), *(column[: len(each) - 1, i] for column in columns))
+        for i, each in enumerate(seen)
+    ]
+
+
+def check_filmable(actor: Actor) -> None:
+    """Refuse an environment that draws nothing, before any other work."""
+    with closing(actor.problem.make(1, 0, render=True)) as envs:
+        envs.render()
+
+
+@torch.no_grad()
+def film_game(actor: Actor, vae: VAE | None) -> FilmedGame:
+    """A game, with what the actor made of each frame."""
+    with closing(actor.problem.make(1, actor.plan.seed("evaluation"), render=True)) as envs:
+        film = Film(envs)
+        (episode,) = play_episodes(actor, envs, _FILMED_STEPS, film.add)
+    count = min(len(film.frames), len(episode.action))
+    observations, curves = actor.tensor(episode.observations[:count]), {}
+    with actor.working():
+        policy = actor.logits(observations).softmax(1).numpy(force=True)
+        if actor.has_critic:
+            curves["value"] = actor.network(observations)[1].numpy(force=True)
+        if vae:
+            curves["elbo"] = vae.familiarity(observations).numpy(force=True)
+    mdp = actor.problem.mdp
+    names = list(map(str, (mdp and mdp.action_names) or range(policy.shape[1])))
+    return FilmedGame(
+        film.frames[:count], envs.steps_per_second, episode.action[:count], names, policy, curves
+    )

@@ -1,0 +1,66 @@
+"""Sets of states: recorded from saved experts, and fitted to. One is a file of trajectories."""
+
+import io
+import math
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fqi.deep.agent import Agent
+from fqi.deep.examining.actors import Actor
+from fqi.deep.plan import Plan
+from fqi.deep.playing import games, play
+from fqi.deep.step import Step
+from fqi.deep.trajectories import read_trajectories, trajectories_file
+from fqi.mdp.archive import open_archive
+from fqi.progress_bar import progress_bar
+
+_BATCH_SIZE, _WEIGHT_DECAY = 40, 1e-5
+_BAR = "{desc}: {n}/{total} epochs{postfix} [{elapsed}<{remaining}]"
+
+
+def expert_games(agent: Agent, plan: Plan, count: int, epsilon: float) -> Iterator[Step]:
+    """The steps of whole games of any agent, as `fqi deep play` plays them."""
+    seed = plan.seed("evaluation")
+    with closing(plan.problem.make(1, seed)) as envs:
+        rng = np.random.default_rng(seed)
+        yield from games(play(agent, envs, plan.problem.action_space, epsilon, rng), count)
+
+
+class StateSet:
+    """The observations on which a file's actions were taken, as this actor would see them."""
+
+    def __init__(self, path: Path, actor: Actor) -> None:
+        file, self._tensor = trajectories_file(path), actor.tensor
+        self._trajectories = read_trajectories(file, actor.problem)
+        with open_archive(io.BytesIO(file.code)) as archive:
+            self.size = int(archive.read(["lengths"])["lengths"].sum())
+        self._rng = np.random.default_rng(actor.plan.seed("agent"))
+
+    def sample(self, count: int) -> Tensor:
+        return self._tensor(self._trajectories.sample(count, self._rng).observation)
+
+    def fit(
+        self, model: nn.Module, loss: Callable[[Tensor], Tensor], *, epochs: int, lr: float
+    ) -> None:
+        """Adam on the mean of a loss per state. An epoch draws as many states as there are."""
+        optimizer = torch.optim.Adam(model.parameters(), lr, weight_decay=_WEIGHT_DECAY, fused=True)
+        batches = math.ceil(self.size / _BATCH_SIZE)
+        model.train()
+        with progress_bar("Fitting", _BAR, epochs) as bar:
+            for epoch in range(epochs):
+                total = torch.zeros(())
+                for _ in range(batches):
+                    optimizer.zero_grad()
+                    (mean := loss(self.sample(_BATCH_SIZE)).mean()).backward()  # type: ignore[no-untyped-call]
+                    optimizer.step()
+                    total = total + mean.detach()
+                if not total.isfinite():
+                    raise ValueError(f"the loss is not finite in epoch {epoch + 1}, at lr {lr:g}")
+                bar.set_postfix_str(f"loss {total / batches:.4g}", refresh=False)
+                bar.update()
+        model.eval()
