@@ -57,7 +57,9 @@ def draw_probes(table: pd.DataFrame, settings: Mapping[str, Mapping[str, Any]]) 
         axes.xaxis.set(major_locator=MaxNLocator(4), major_formatter=EngFormatter(sep=""))
     handles = [pen.handle(line=True, marker=True) for pen in pens.values()]
     listed, across, _ = style.legend_shape(handles, size[0])
-    note = "one run" if len(runs) == 1 else f"mean ± standard deviation over seeds; {len(runs)} runs"
+    note = (
+        "one run" if len(runs) == 1 else f"mean ± standard deviation over seeds; {len(runs)} runs"
+    )
     look = style.LEGEND | {"ncols": across, "title": note, "title_fontsize": "x-small"}
     for text in figure.legend(handles=listed, loc="outside lower center", **look).get_texts():
         text.set_parse_math(False)

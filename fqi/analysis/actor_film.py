@@ -38,7 +38,9 @@ def draw_frames(game: "FilmedGame") -> Iterator[Image.Image]:
     for t, frame in enumerate(game.frames):
         canvas.restore_region(background)  # type: ignore[no-untyped-call]
         for action, bar in enumerate(bars):
-            bar.set(height=game.policy[t, action], color=style.COLOURS[int(action == game.action[t])])
+            bar.set(
+                height=game.policy[t, action], color=style.COLOURS[int(action == game.action[t])]
+            )
         for dot, values in zip(dots, game.curves.values(), strict=True):
             dot.set_data([t], [values[t]])
         for artist in (*bars, *dots):

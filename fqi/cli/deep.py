@@ -10,7 +10,6 @@ from fqi.cli.flags import Parser
 from fqi.cli.summing import summarise
 from fqi.deep.catalog import AGENTS
 
-
 _TOOLS = {"play": play, "probe": probe, "states": states, "distill": distill, "mask": mask}
 
 

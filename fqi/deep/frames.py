@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from fqi.deep.problems import Problem
 
-_HIDDEN, _CHANNELS = 128, (32, 32, 16)  # each of the latter doubles an image's sides
+_HIDDEN, _CHANNELS = 128, (16, 16, 8)  # each of the latter doubles an image's sides
 
 
 def newest_frames(observations: Tensor, problem: Problem) -> Tensor:
@@ -45,7 +45,9 @@ class Decoder(nn.Module):
         if problem.has_images:
             coarse = _CHANNELS[0], *(math.ceil(side / 2 ** len(_CHANNELS)) for side in shape[:2])
             layers += [nn.Linear(_HIDDEN, math.prod(coarse)), nn.Unflatten(1, coarse)]
-            for before, after in zip(_CHANNELS, [*_CHANNELS[1:], channels or shape[2]], strict=True):
+            for before, after in zip(
+                _CHANNELS, [*_CHANNELS[1:], channels or shape[2]], strict=True
+            ):
                 layers += [nn.ReLU(), nn.ConvTranspose2d(before, after, 4, stride=2, padding=1)]
         else:
             layers.append(nn.Linear(_HIDDEN, shape[0]))

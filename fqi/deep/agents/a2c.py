@@ -3,7 +3,7 @@
     loss = -mean((G - V) log π(a)) + value_wt mean((V - G)²) - ent_wt mean(H(π))
 
 G is the λ-return. The weights do not change during a rollout, so the forward passes that chose its
-actions also serve the update, each with the trajectory mask that it had. a2c_parts.py has the variants.
+actions also serve the update, each with the trajectory mask that it had.
 """
 
 import math

@@ -48,7 +48,10 @@ class A2CSettings(Settings):
         "step", "step; dry discards each gradient; none only acts", one_of("step", "dry", "none")
     )
     max_advantage: float = setting(
-        0.0, "clamp the actor's advantage to this; 0 never", NON_NEGATIVE.number, only_with=_UPDATING
+        0.0,
+        "clamp the actor's advantage to this; 0 never",
+        NON_NEGATIVE.number,
+        only_with=_UPDATING,
     )
     trajectory_mask: bool = setting(
         False, "hide half of the actor's features for an episode at a time", switch

@@ -20,13 +20,15 @@ _SAMPLE, _LEAST_SPREAD = 1000, 0.02  # with no floor, a constant pixel has an in
 
 
 class VAE(nn.Module):
-    """It decodes to multiples of the spread of `examples` from their mean, so units do not matter."""
+    """It decodes to multiples of the spread of `examples`, around their mean."""
 
     def __init__(self, actor: Actor, examples: Tensor) -> None:
         super().__init__()
         self._problem = problem = actor.problem
         body, width = make_body(actor.plan.arch, problem, nn.Linear)
-        self.encoder = nn.Sequential(body, nn.Linear(width, 2 * _LATENTS))
+        self.encoder = nn.Sequential(body, head := nn.Linear(width, 2 * _LATENTS))
+        for parameter in head.parameters():  # so that q starts as the prior
+            nn.init.zeros_(parameter)
         self.decoder = Decoder(_LATENTS, problem)
         self.log_noise = nn.Parameter(torch.zeros(()))
         frames = newest_frames(examples, problem)

@@ -22,11 +22,11 @@ _EXAMINED = 200
 
 
 class Masks(NamedTuple):
-    """Of K states: images (K, H, W, C) and masks (K, H, W, 1), or both (K, D). The KLs are means."""
+    """Of K states: images (K, H, W, C) and masks (K, H, W, 1), or both (K, D)."""
 
     frames: Array
     masks: Array
-    kl: float
+    kl: float  # the mean under these masks
     kl_blank: float  # with everything masked
 
 
@@ -75,6 +75,8 @@ def _spread(mask: Tensor, observations: Tensor, actor: Actor) -> Tensor:
 def _scale_of_floats(actor: Actor, observations: Tensor) -> float:
     """Masked bytes are floats. Some bodies scale those as they do bytes, and some only bytes."""
     for scale in (1.0, 1 / 255):
-        if torch.allclose(actor.logits(scale * observations), actor.logits(observations), 1e-3, 1e-4):
+        if torch.allclose(
+            actor.logits(scale * observations), actor.logits(observations), 1e-3, 1e-4
+        ):
             return scale
     raise ValueError("its network gives other logits for floats, so it cannot take masked ones")

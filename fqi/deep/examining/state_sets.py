@@ -3,7 +3,7 @@
 import io
 import math
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -51,7 +51,7 @@ class StateSet:
         optimizer = torch.optim.Adam(model.parameters(), lr, weight_decay=_WEIGHT_DECAY, fused=True)
         batches = math.ceil(self.size / _BATCH_SIZE)
         model.train()
-        with progress_bar("Fitting", _BAR, epochs) as bar:
+        with _without_denormals(), progress_bar("Fitting", _BAR, epochs) as bar:
             for epoch in range(epochs):
                 total = torch.zeros(())
                 for _ in range(batches):
@@ -64,3 +64,13 @@ class StateSet:
                 bar.set_postfix_str(f"loss {total / batches:.4g}", refresh=False)
                 bar.update()
         model.eval()
+
+
+@contextmanager
+def _without_denormals() -> Iterator[None]:
+    """Unused weights decay to numbers so small that a CPU computes with them many times slower."""
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(False)
