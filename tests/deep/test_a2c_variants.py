@@ -75,7 +75,10 @@ def test_dry_updates_log_the_variance_of_their_gradients():
 @pytest.mark.parametrize(("reward", "limit", "used"), [(50, 10, 10), (-50, 10, -10), (50, 0, None)])
 def test_only_the_actors_advantage_is_clamped(reward, limit, used):
     settings = PLAIN_SGD | {"value_wt": 0.5, "num_envs": 1, "n_steps": 1, "discount": 0}
-    with built("a2c", env=one_state([reward, 2 * reward]), max_advantage=limit, **settings) as (agent, ctx):
+    with built("a2c", env=one_state([reward, 2 * reward]), max_advantage=limit, **settings) as (
+        agent,
+        ctx,
+    ):
         agent.network.actor.weight.data.zero_()
         agent.network.critic.weight.data.zero_()
         (step,) = interact(agent, ctx, 1)
