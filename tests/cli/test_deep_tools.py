@@ -23,11 +23,13 @@ def fqi_deep(command):
 @pytest.fixture(scope="module")
 def made(tmp_path_factory):
     folder = tmp_path_factory.mktemp("actors")
+    (folder / "runs").mkdir()
     (folder / "room.txt").write_text("S..\n..R\n")
     room = str(folder / "room.txt")
     values = QUICK | {"env": room, "n_steps": 5, "checkpoint_period_steps": 80}
     values = {name: [x] for name, x in values.items()} | {"seed": [1, 0]}
     for job in plan_deep_jobs("a2c", values | {"predict_frames": [True]}, folder / "runs"):
+        job.folder.mkdir()
         assert job.perform(lambda row: None, rerun=False).error is None
     deep.run("empowerment", env=room, **QUICK).save(folder / "empowered.pt")
     deep.run("dqn", env=room, **QUICK).save(folder / "dqn.pt")

@@ -136,7 +136,8 @@ class OnePixel(nn.Module):
 
 
 @pytest.mark.parametrize(
-    ("shape", "arch", "place"), [((2, 36, 40, 3), OnePixel, (20, 7, 0)), ((6,), "1", (4,))]
+    ("shape", "arch", "place"),
+    [pytest.param((2, 36, 40, 3), OnePixel, (20, 7, 0), marks=pytest.mark.slow), ((6,), "1", (4,))],
 )
 def test_the_mask_peaks_at_the_one_pixel_that_a_policy_reads(shape, arch, place):
     with built("a2c", env=lambda: Screen(shape), arch=arch) as (agent, ctx):

@@ -44,7 +44,8 @@ def play_episodes(
 ) -> list[Episode]:
     """The first game of each environment, up to `limit` steps."""
     seen = [[observation.copy()] for observation in envs.observation]
-    playing, rows = np.ones(len(seen), bool), []
+    playing = np.ones(len(seen), bool)
+    rows: list[tuple[Array, ...]] = []
     with actor.working() as rng:
         while playing.any() and len(rows) < limit:
             step = envs.step(draw_actions(actor.logits(actor.tensor(envs.observation)), rng))

@@ -45,7 +45,7 @@ class VAE(nn.Module):
 
     @torch.no_grad()
     def familiarity(self, observations: Tensor) -> Tensor:
-        return torch.cat([self(batch, _DRAWS) for batch in observations.split(100)])
+        return torch.cat([self(batch, _DRAWS) for batch in torch.split(observations, 100)])
 
     def _log_likelihood(self, decoded: Tensor, frames: Tensor) -> Tensor:
         if isinstance(self._problem.observation_space, spaces.Discrete):
