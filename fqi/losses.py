@@ -16,6 +16,7 @@ __all__ = [
     "cross_entropy",
     "entropy",
     "huber",
+    "kl_divergence",
     "mse",
     "policy_gradient",
     "quantile_huber",
@@ -98,6 +99,9 @@ def square_or_abs(prediction: Tensor, target: Tensor) -> Tensor:
     _check_shape("prediction", prediction, "target", target.shape)
     size = (prediction - target.detach()).abs()
     return size * size.clamp(max=1)
+def kl_divergence(logits: Tensor, target_logits: Tensor) -> Tensor:
+    """KL(target ‖ π) = Σ target (log target - log π), of the softmaxes over the last axis."""
+    return cross_entropy(logits, target_logits.softmax(-1)) - entropy(target_logits.detach())
 
 
 def checked_per_sample(answer: object, prediction: Tensor) -> Tensor:

@@ -17,5 +17,6 @@ AGENTS = Registry(
         "rainbow": _entry("dqn:Rainbow", "c51, double, dueling, noisy, 3-step and prioritized"),
         "a2c": _entry("a2c:A2C", "synchronous advantage actor-critic"),
         "td-lambda": _entry("td_lambda:TDLambda", "an expert's values by TD(λ), with interference"),
+        "empowerment": _entry("empowerment:Empowerment", "seeks control, and ignores the reward"),
     },
 )
