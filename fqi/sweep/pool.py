@@ -14,7 +14,7 @@ from multiprocessing.connection import wait
 from fqi.logger import Row
 from fqi.sweep.job import Job, Outcome, Report
 from fqi.sweep.signals import handling
-from fqi.sweep.worker import Worker, WorkerDied
+from fqi.worker import Worker, WorkerDied
 
 
 def run_jobs(jobs: Sequence[Job], report: Report, *, workers: int, rerun: bool) -> None:

@@ -16,7 +16,7 @@ from dask.typing import Key
 from distributed import Queue, Status, get_worker
 
 from fqi.sweep.cluster.order import Ended, Lost, Message, Order, Started
-from fqi.sweep.worker import Worker, WorkerDied
+from fqi.worker import Worker, WorkerDied
 
 _BATCH_SECONDS = 0.25
 

@@ -10,7 +10,7 @@ from fqi.logger import Row
 from fqi.sweep.cluster.mirror import Mirror, Snapshot
 from fqi.sweep.cluster.parcel import Parcel
 from fqi.sweep.results import Result, run_task
-from fqi.sweep.worker import Send
+from fqi.worker import Send
 
 _SNAPSHOT_SECONDS = 30
 

@@ -1,4 +1,4 @@
-"""A process that makes runs on one thread, and that nothing outlives.
+"""A process that works on one thread, and that nothing outlives.
 
 It leads a process group, so that whatever a run starts is ended with it, and Ctrl-C reaches only
 its parent. Its standard input is a lifeline: nothing is sent there, and it closes when the parent
@@ -18,14 +18,17 @@ from typing import Any
 
 Send = Callable[[Any], None]
 
-_MAIN = "import sys; from fqi.sweep.worker import serve; serve(int(sys.argv[1]))"
+_MAIN = "import sys; from fqi.worker import serve; serve(int(sys.argv[1]))"
 _ONE_THREAD = dict.fromkeys(
     ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1"
 )
 
 
 class WorkerDied(Exception):
-    """Its message says of what."""
+    """Its one argument says of what."""
+
+    def __str__(self) -> str:
+        return f"its worker died ({self.args[0]})"
 
 
 class Worker:
@@ -42,9 +45,10 @@ class Worker:
                 env=os.environ | _ONE_THREAD | {"PYTHONPATH": os.pathsep.join(sys.path)},
             )
 
-    def send(self, work: Callable[[Send], object]) -> None:
+    def send(self, message: object) -> None:
+        """Work, which is called with the Parent; or an answer that the work waits for."""
         with suppress(ConnectionError):  # the next receive reports the death
-            self.pipe.send(work)
+            self.pipe.send(message)
 
     def receive(self) -> Any:
         try:
@@ -53,7 +57,7 @@ class Worker:
             self.stop()
             code = self._process.returncode
             cause = signal.strsignal(-code) if code < 0 else f"exit code {code}"
-            raise WorkerDied(f"its worker died ({cause})") from None
+            raise WorkerDied(cause) from None
 
     def send_signal(self, number: int) -> None:
         """To the worker, and to all that it started."""
@@ -70,23 +74,35 @@ class Worker:
         self._process.communicate()
 
 
+class Parent:
+    """The worker's end. Calling it sends a message. The worker leaves once the pipe is closed."""
+
+    def __init__(self, pipe: Connection) -> None:
+        self._pipe = pipe
+
+    def __call__(self, message: object) -> None:
+        try:
+            self._pipe.send(message)
+        except ConnectionError:
+            raise SystemExit from None  # not an Exception, so the run is left unfinished
+
+    def receive(self) -> Any:
+        try:
+            return self._pipe.recv()
+        except (EOFError, ConnectionError):
+            raise SystemExit from None
+
+
 def serve(descriptor: int) -> None:
     """The worker's whole life."""
     _die_with_parent()
     pipe = Connection(descriptor)
     os.set_inheritable(descriptor, False)  # a child that held it would hide this process's death
     os.register_at_fork(after_in_child=pipe.close)
-
-    def send(message: object) -> None:
-        try:
-            pipe.send(message)
-        except ConnectionError:
-            raise SystemExit from None  # not an Exception, so the run is left unfinished
-
-    with suppress(EOFError, ConnectionError):
-        while True:
-            send(None)
-            send(pipe.recv()(send))
+    parent = Parent(pipe)
+    while True:
+        parent(None)
+        parent(parent.receive()(parent))
 
 
 def _die_with_parent() -> None:
