@@ -16,5 +16,8 @@ AGENTS = Registry(
         "qrdqn": _entry("dqn:QRDQN", "dqn with quantiles of the return"),
         "rainbow": _entry("dqn:Rainbow", "c51, double, dueling, noisy, 3-step and prioritized"),
         "a2c": _entry("a2c:A2C", "synchronous advantage actor-critic"),
+        "a3c": _entry("a3c:A3C", "asynchronous actor-critic, whose processes send data"),
+        "a3c-grad": _entry("a3c:A3CGrad", "a3c, whose processes send gradients"),
+        "elastic": _entry("elastic:Elastic", "actor-critics in processes, coupled to a master"),
     },
 )

@@ -1,0 +1,197 @@
+"""Asynchronous advantage actor-critic (Mnih et al., 2016), with data or gradients sent.
+
+    R = Σ_{i<k} γ^i r_i + γ^k V(s_k)
+    loss = mean((V - R)²) - mean((R - V) log π(a)) - ent_wt mean(H(π))
+
+k is n, or less at the end of an episode. Here one learner makes every step of the optimiser, and a
+window slides over each environment, so that every sample gets its n rewards.
+"""
+
+import math
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fqi import losses
+from fqi.deep import processes
+from fqi.deep.agent import Context
+from fqi.deep.agents.a2c import ActorCritic
+from fqi.deep.agents.a3c_settings import A3CSettings
+from fqi.deep.monitoring import Monitor
+from fqi.deep.processes import Player, Report, Weights, Work, as_arrays, draw_actions
+from fqi.deep.returns import lambda_returns
+from fqi.deep.step import Array, Step
+from fqi.deep.trajectories import read_trajectories, trajectories_file
+
+
+class Samples(NamedTuple):
+    observation: Array
+    action: Array
+    returns: Array
+
+
+class Gradient(NamedTuple):
+    parameters: Weights  # without those that the loss does not depend on
+    buffers: Weights  # such as running statistics, which change only where the data is
+
+
+def play_for_samples(ctx: Context, network: nn.Module, player: Player) -> Iterator[Samples]:
+    """Micro-batches, of a whole number of samples from each environment."""
+    samples = _samples(ctx, network, player)
+    while True:
+        count = math.ceil(ctx.settings.micro_batch_size / ctx.settings.num_envs)
+        network.eval()
+        yield _joined(islice(samples, count))
+
+
+def play_for_gradients(ctx: Context, network: nn.Module, player: Player) -> Iterator[Gradient]:
+    for samples in play_for_samples(ctx, network, player):
+        yield gradient_of(ctx, network, samples)
+
+
+def gradient_of(ctx: Context, network: nn.Module, samples: Samples) -> Gradient:
+    network.train().zero_grad()
+    loss_of(ctx, network, samples).backward()  # type: ignore[no-untyped-call]
+    _clip(network, ctx.settings.max_grad_norm)
+    found = ((name, x.grad) for name, x in network.named_parameters() if x.grad is not None)
+    return Gradient(as_arrays(found), as_arrays(network.named_buffers()))
+
+
+def loss_of(ctx: Context, network: nn.Module, samples: Samples) -> Tensor:
+    observation, action, returns = map(ctx.tensor, samples)
+    logits, values = network(observation)
+    advantage, entropy = returns - values, losses.entropy(logits).mean()
+    parts = {
+        "loss_policy": losses.policy_gradient(logits, action, advantage).mean(),
+        "loss_value": losses.mse(values, returns).mean(),
+        "loss_entropy": -ctx.settings.ent_wt * entropy,
+    }
+    total = torch.stack(list(parts.values())).sum()
+    more = {"entropy": entropy, "advantage": advantage, "values": values, "batch_rewards": returns}
+    for name, value in {**parts, "loss_total": total, **more}.items():
+        ctx.record(name, value.mean())
+    return total
+
+
+class A3C:
+    """The processes send samples, and the learner descends the loss of several such messages."""
+
+    Settings = A3CSettings
+    defaults: ClassVar[dict[str, Any]] = {"num_envs": 8}
+    small_defaults: ClassVar[dict[str, Any]] = {"steps": 300_000}
+    _inputs: ClassVar[dict[str, Any]] = {"demonstrations": trajectories_file}
+    _work = Work(ActorCritic, play_for_samples)
+
+    def __init__(self, ctx: Context) -> None:
+        self._ctx = ctx
+        self._settings: A3CSettings = ctx.settings
+        self.network = ActorCritic(ctx).to(ctx.device)
+        self._optimizer = torch.optim.Adam(
+            self.network.parameters(), ctx.settings.lr, eps=ctx.settings.optimizer_eps, fused=True
+        )
+        file = ctx._inputs.get("demonstrations")
+        self._demonstrations = read_trajectories(file, ctx._problem) if file else None
+        self._messages: list[Any] = []
+
+    def act(self, observations: Array, *, greedy: bool = False) -> Array:
+        logits = _evaluate(self._ctx, self.network.eval(), observations)[0]
+        self.network.train()
+        return logits.argmax(axis=1) if greedy else draw_actions(logits, self._ctx.rng)
+
+    def learn(self, report: Report) -> None:
+        self._messages.append(report.content)
+        if len(self._messages) == self._settings.micro_batches:
+            self._find_gradient(self._messages)
+            self._descend()
+            self._messages = []
+            self._imitate()
+
+    def network_for(self, process: int) -> nn.Module:
+        return self.network
+
+    def get_state(self) -> dict[str, Any]:
+        return {"network": self.network.state_dict(), "optimizer": self._optimizer.state_dict()}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        self.network.load_state_dict(state["network"])
+        self._optimizer.load_state_dict(state["optimizer"])
+
+    def _drive(self, monitor: Monitor) -> None:
+        processes.drive(self, self._work, self._ctx, monitor)
+
+    def _find_gradient(self, messages: list[Any]) -> None:
+        loss_of(self._ctx, self.network, _joined(messages)).backward()  # type: ignore[no-untyped-call]
+
+    def _descend(self) -> None:
+        _clip(self.network, self._settings.max_grad_norm)
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+
+    def _imitate(self) -> None:
+        """Now and then, a separate step on -log π(a) of demonstrated actions."""
+        ctx, settings = self._ctx, self._settings
+        early = ctx.env_steps <= settings.demo_steps
+        chance = settings.demo_prob if early else settings.demo_late_prob
+        if self._demonstrations and ctx.rng.random() < chance:
+            batch = self._demonstrations.sample(settings.demo_batch_size, ctx.rng)
+            observation, action = map(ctx.tensor, batch)
+            logits = self.network(observation)[0]
+            loss = losses.policy_gradient(logits, action, torch.ones_like(action)).mean()
+            ctx.record("demo_loss", loss)
+            loss.backward()  # type: ignore[no-untyped-call]
+            self._descend()
+
+
+class A3CGrad(A3C):
+    """The processes send clipped gradients, and the learner descends the sum of several."""
+
+    defaults: ClassVar[dict[str, Any]] = A3C.defaults | {"micro_batch_size": 64, "micro_batches": 2}
+    _work = Work(ActorCritic, play_for_gradients)
+
+    def _find_gradient(self, messages: list[Gradient]) -> None:
+        for name, parameter in self.network.named_parameters():
+            if found := [each.parameters[name] for each in messages if name in each.parameters]:
+                # The fused optimiser needs a gradient that is laid out as its parameter is.
+                parameter.grad = torch.empty_like(parameter).copy_(torch.as_tensor(sum(found)))
+        processes.load_weights(self.network, messages[-1].buffers)
+
+
+def _samples(ctx: Context, network: nn.Module, player: Player) -> Iterator[Samples]:
+    """For each step, the samples of the step that was n steps before."""
+    window: deque[Step] = deque(maxlen=ctx.settings.n_steps)
+    while True:
+        logits, values = _evaluate(ctx, network, player.observation)
+        if len(window) == window.maxlen:
+            next_value = np.tile(values, (len(window), 1))  # read only where a return ends
+            for t, step in enumerate(window):
+                if (cut := step.truncated).any():
+                    next_value[t, cut] = _evaluate(ctx, network, step.next_observation[cut])[1]
+            returns = lambda_returns(
+                np.array([step.reward for step in window]),
+                np.array([ctx.discount * ~step.terminated for step in window]),
+                next_value,
+                ended=np.array([step.terminated | step.truncated for step in window]),
+                gae_lambda=1,
+            )
+            yield Samples(window[0].observation, window[0].action, returns[0])
+        window.append(player.step(draw_actions(logits, ctx.rng)))
+
+
+def _joined(samples: Iterable[Samples]) -> Samples:
+    return Samples(*map(np.concatenate, zip(*samples, strict=True)))
+
+
+def _clip(network: nn.Module, limit: float) -> None:
+    if limit:
+        nn.utils.clip_grad_norm_(network.parameters(), limit)
+
+
+@torch.no_grad()
+def _evaluate(ctx: Context, network: nn.Module, observations: Array) -> tuple[Array, Array]:
+    logits, values = network(ctx.tensor(observations))
+    return logits.numpy(force=True), values.numpy(force=True)

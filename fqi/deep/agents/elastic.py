@@ -1,0 +1,188 @@
+"""Actor-critics that learn in processes of their own, each coupled elastically to a master.
+
+    δ = r + γ V(s') - V(s),   L_value = mean(δ² / 2),   L_policy = -mean(δ log π(a|s))
+
+At each step, a process takes a step of SGD on a batch from its replay. Now and then each of its two
+networks is coupled to the master's on that batch, with a strength of lr · elasticity · |L|: see
+coupling.py. The master learns in no other way, and it is the master that is evaluated.
+"""
+
+import copy
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from fqi import losses
+from fqi.deep import processes
+from fqi.deep.agent import Context
+from fqi.deep.agents import coupling
+from fqi.deep.agents.elastic_settings import ElasticSettings
+from fqi.deep.memory import check_memory
+from fqi.deep.monitoring import Monitor
+from fqi.deep.processes import Player, Report, Weights, Work, draw_actions, weights_of
+from fqi.deep.replay import Batch, Replay
+from fqi.deep.step import Array
+from fqi.mdp.archive import write_archive
+from fqi.run_folder import SCORES_FILE
+
+FORMAT_VERSION = 1
+
+_POLICY_DISTANCES = {"max": coupling.largest_policy_difference, "kl": coupling.policy_divergence}
+
+
+class Networks(nn.ModuleDict):
+    """`value` gives (B, 1) and `policy` logits, (B, A). They share nothing."""
+
+    def __init__(self, ctx: Context) -> None:
+        super().__init__({"value": _network(ctx, 1), "policy": _network(ctx, ctx.num_actions)})
+
+
+class Progress(NamedTuple):
+    """A process's weights, with the observations and the two losses of its last batch."""
+
+    weights: Weights
+    observation: Array
+    loss: dict[str, float]
+
+
+def play_and_learn(ctx: Context, networks: Networks, player: Player) -> Iterator[Progress | None]:
+    settings, replay, progress = ctx.settings, _replay(ctx), None
+    while True:
+        for _ in range(settings.coupling_period_steps):
+            logits = _logits(ctx, networks, player.observation)
+            action = draw_actions(logits.numpy(), ctx.rng)
+            log_policy = logits.log_softmax(-1).numpy()[np.arange(len(action)), action]
+            replay.add(replace(player.step(action), action=np.stack([action, log_policy], axis=1)))
+            if len(replay) > settings.batch_size:
+                batch = replay.sample(settings.batch_size)
+                progress = batch.observation, update(ctx, networks, batch)
+        yield progress and Progress(weights_of(networks), *progress)
+
+
+def update(ctx: Context, networks: Networks, batch: Batch) -> dict[str, float]:
+    """A step of SGD on each network. A row of `batch.action` is a, and log π(a) as it was then."""
+    settings, value = ctx.settings, networks.train()["value"]
+    observation, action = ctx.tensor(batch.observation), ctx.tensor(batch.action[:, 0].astype(int))
+    with torch.set_grad_enabled(settings.residual_gradient):
+        following = value(ctx.tensor(batch.next_observation))[:, 0]
+    target = ctx.tensor(batch.reward) + ctx.tensor(batch.discount) * following
+    delta, logits = target - value(observation)[:, 0], networks["policy"](observation)
+    advantage = delta
+    if not settings.uncorrected_replay:
+        log_policy = logits.log_softmax(-1).gather(-1, action[:, None])[:, 0]
+        advantage = delta * (log_policy - ctx.tensor(batch.action[:, 1])).exp()
+    parts = {
+        "value": losses.mse(delta, torch.zeros_like(delta)).mean() / 2,
+        "policy": losses.policy_gradient(logits, action, advantage).mean(),
+    }
+    loss = {name: part.item() for name, part in parts.items()}
+    for name, number in loss.items():
+        if not math.isfinite(number):  # the master would never show it, as the coupling is skipped
+            raise FloatingPointError(f"loss_{name} is {number}")
+        ctx.record(f"loss_{name}", number)
+    (parts["value"] + parts["policy"]).backward()  # type: ignore[no-untyped-call]
+    with torch.no_grad():
+        for parameter in networks.parameters():
+            if parameter.grad is not None:
+                parameter.sub_(settings.lr * parameter.grad)
+                parameter.grad = None
+    return loss
+
+
+class Elastic:
+    """`master` acts. `local` has each process's networks, as they were at its last coupling."""
+
+    Settings = ElasticSettings
+    defaults: ClassVar[dict[str, Any]] = {"steps": 30_000, "eval_period_steps": 3000}
+    small_defaults: ClassVar[dict[str, Any]] = {"arch": "256"}
+
+    def __init__(self, ctx: Context) -> None:
+        self._ctx, count = ctx, ctx.settings.processes
+        check_memory(count * _replay(ctx).nbytes)
+        self.master = Networks(ctx).to(ctx.device).eval()
+        self.local = nn.ModuleList(copy.deepcopy(self.master) for _ in range(count))
+        self._steps = [0] * count
+        self._games: list[list[tuple[int, float]]] = [[] for _ in range(count)]  # step and score
+
+    def act(self, observations: Array, *, greedy: bool = False) -> Array:
+        logits = _logits(self._ctx, self.master, observations).numpy(force=True)
+        return logits.argmax(axis=1) if greedy else draw_actions(logits, self._ctx.rng)
+
+    def learn(self, report: Report) -> None:
+        process, before = report.process, self._steps[report.process]
+        self._games[process] += [(before + step, score) for step, score in report.games]
+        self._steps[process] += report.steps
+        if report.content:
+            self._couple(self.local[process], report.content)
+
+    def network_for(self, process: int) -> nn.Module:
+        return self.local[process]
+
+    def scores(self) -> dict[str, Array]:
+        """Each process's number of games, and after each of its steps, its last game's score."""
+        scores = np.full((len(self._steps), max(self._steps)), np.nan, np.float32)
+        for row, games, steps in zip(scores, self._games, self._steps, strict=True):
+            finished = np.searchsorted([step for step, _ in games], np.arange(steps) + 1, "right")
+            row[:steps] = np.array([np.nan, *(score for _, score in games)])[finished]
+        return {"episodes": np.array([len(games) for games in self._games]), "scores": scores}
+
+    def get_state(self) -> dict[str, Any]:
+        state = {"master": self.master.state_dict(), "local": self.local.state_dict()}
+        return state | {"steps": self._steps, "games": [np.array(each) for each in self._games]}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        self.master.load_state_dict(state["master"])
+        self.local.load_state_dict(state["local"])
+        self._steps = list(state["steps"])
+        self._games = [[(int(step), x) for step, x in each.tolist()] for each in state["games"]]
+
+    def _drive(self, monitor: Monitor) -> None:
+        work = Work(Networks, play_and_learn)
+        processes.drive(self, work, self._ctx, monitor, at_end=self._write_scores)
+
+    def _write_scores(self) -> None:
+        if folder := self._ctx._folder:
+            write_archive(folder / SCORES_FILE, {"format_version": FORMAT_VERSION, **self.scores()})
+
+    def _couple(self, local: Any, progress: Progress) -> None:
+        ctx, settings = self._ctx, self._ctx.settings
+        processes.load_weights(local, progress.weights)
+        if settings.elasticity:  # running statistics have no gradient to follow
+            processes.load_weights(self.master, processes.as_arrays(local.named_buffers()))
+        observation = ctx.tensor(progress.observation)
+        # A value is no distribution, so it has no divergence.
+        distances = {
+            "value": coupling.largest_difference,
+            "policy": _POLICY_DISTANCES[settings.distance],
+        }
+        for name, distance in distances.items():
+            # The actor's loss may be negative, which would push the two apart.
+            strength = settings.lr * settings.elasticity * abs(progress.loss[name])
+            found = coupling.couple(local[name], self.master[name], observation, distance, strength)
+            ctx.record(f"distance_{name}", found.distance)
+            ctx.record(f"pull_{name}", found.pull)
+
+
+def _network(ctx: Context, outputs: int) -> nn.Module:
+    body, width = ctx.body()
+    if isinstance(ctx._arch, str):
+        body = nn.Sequential(*(nn.SELU() if type(x) is nn.ReLU else x for x in body.children()))
+    return nn.Sequential(body, nn.Linear(width, outputs))
+
+
+def _replay(ctx: Context) -> Replay:
+    """It takes a pair of numbers for an action."""
+    paired = copy.copy(ctx)
+    paired.action_space = spaces.Box(-np.inf, np.inf, (2,), np.float64)
+    return Replay(paired, ctx.settings.buffer_size)
+
+
+@torch.no_grad()
+def _logits(ctx: Context, networks: Networks, observations: Array) -> Tensor:
+    return networks["policy"].eval()(ctx.tensor(observations))  # type: ignore[no-any-return]

@@ -1,0 +1,216 @@
+import copy
+import math
+from contextlib import closing
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import parameters_to_vector
+
+import fqi
+from fqi import deep
+from fqi.analysis.elastic import draw
+from fqi.deep.agents import coupling
+from fqi.deep.agents.elastic import Networks, Progress, play_and_learn, update
+from fqi.deep.checkpoints import pack, unpack
+from fqi.deep.processes import Player, Report, weights_of
+from fqi.deep.replay import Batch
+
+from agents import Counting, built, corridor
+
+TINY = {"env": corridor(), "arch": "16", "processes": 2}
+ONE = torch.ones(1, 1)
+
+
+def line(*weights):
+    layer = nn.Linear(1, len(weights), bias=False)
+    layer.weight.data = torch.tensor(weights, dtype=torch.float32)[:, None]
+    return layer
+
+
+def vector(network):
+    return parameters_to_vector(network.parameters()).detach()
+
+
+def report_from_elsewhere(ctx, loss):
+    """Of a process whose networks differ from the master's."""
+    networks = Networks(ctx)
+    progress = Progress(weights_of(networks), np.arange(4), {"value": loss, "policy": loss})
+    return networks, Report(1, 32, [], {}, progress)
+
+
+@pytest.mark.parametrize(
+    ("local", "strength", "after", "pull"),
+    [
+        (1, 0.1 * 2, (0.8, 0.2), 0.2),
+        (-1, 0.1 * 2, (-0.8, -0.2), 0.2),
+        (1, 100, (0.5, 0.5), 0.5),  # they meet, and do not pass
+        (0, 1, (0, 0), 0),
+        (1e-9, 1, (1e-9, 0), 0),
+        (1, 0, (1, 0), 0),
+        (1, math.inf, (1, 0), 0),
+        (1, math.nan, (1, 0), 0),
+        (math.inf, 1, (math.inf, 0), 0),
+        (math.nan, 1, (math.nan, 0), 0),
+    ],
+)
+def test_the_known_couplings(local, strength, after, pull):
+    pair = line(local), line(0)
+    found = coupling.couple(*pair, ONE, coupling.largest_difference, strength)
+    exactly = {"rel": 1e-6, "abs": 0, "nan_ok": True}
+    assert tuple(each.weight.item() for each in pair) == pytest.approx(after, **exactly)
+    assert found == pytest.approx((abs(local), pull), **exactly)
+
+
+@pytest.mark.parametrize(
+    ("distance", "d", "gradient"),
+    [
+        (coupling.largest_policy_difference, 0.25, [0.25, -0.25]),
+        (coupling.policy_divergence, 2 * 0.130812, [0.5, -0.5]),  # the reverse is 0.143841
+    ],
+)
+def test_the_distances_between_policies(distance, d, gradient):
+    local, master = line(0, 0), line(0, math.log(3))
+    found = coupling.couple(local, master, torch.ones(2, 1), distance, 0.01)
+    assert found == pytest.approx((d, 0.01 / d), rel=1e-5)
+    moved = found.pull * torch.tensor(gradient)
+    torch.testing.assert_close(vector(local), -moved)
+    torch.testing.assert_close(vector(master), torch.tensor([0, math.log(3)]) + moved)
+
+
+@pytest.mark.parametrize("distance", ["max", "kl"])
+def test_a_negative_loss_also_pulls_together_and_the_sum_is_conserved(distance):
+    with built("elastic", **TINY, distance=distance, lr=1e-3) as (agent, ctx):
+        master, (own, report) = vector(agent.master), report_from_elsewhere(ctx, -1.0)
+        gap = (own["value"](torch.arange(4)) - agent.master["value"](torch.arange(4))).abs().max()
+        agent.learn(report)
+        torch.testing.assert_close(
+            vector(agent.master) + vector(agent.network_for(1)), master + vector(own)
+        )
+        assert torch.equal(vector(agent.network_for(0)), master)
+        pulled = report.content._replace(weights=weights_of(copy.deepcopy(agent.local[1])))
+        agent.learn(report._replace(content=pulled))
+    assert ctx._recorded["distance_value"][0] == pytest.approx(gap.item())  # whatever the setting
+    for name in ("value", "policy"):
+        before, after = ctx._recorded[f"distance_{name}"]
+        assert after < before
+        assert ctx._recorded[f"pull_{name}"][0] == pytest.approx(1e-3 / before)
+
+
+@pytest.mark.parametrize("distance", ["max", "kl"])
+def test_equal_networks_stay_as_they_are(distance):
+    with built("elastic", **TINY, distance=distance) as (agent, ctx):
+        before, report = vector(agent.master), report_from_elsewhere(ctx, 1.0)[1]
+        same = report.content._replace(weights=weights_of(agent.master))
+        agent.learn(report._replace(content=same))
+    assert torch.equal(vector(agent.master), before)
+    assert torch.equal(vector(agent.local[1]), before)
+
+
+def test_no_elasticity_freezes_the_master():
+    with built("elastic", **TINY, elasticity=0) as (agent, ctx):
+        before, (own, report) = vector(agent.master), report_from_elsewhere(ctx, 1.0)
+        agent.learn(report)
+    assert torch.equal(vector(agent.master), before)
+    assert torch.equal(vector(agent.local[1]), vector(own))
+
+
+@pytest.mark.parametrize(
+    ("quirks", "value", "policy"),
+    [
+        ({}, 1 + 0.1 * 3 * (1 - 0.5 * 4), 0.1 * 3 / 2),
+        ({"residual_gradient": False}, 1 + 0.1 * 3, 0.1 * 3 / 2),
+        ({"uncorrected_replay": False}, 1 + 0.1 * 3 * (1 - 0.5 * 4), 0.1 * 3 / 2 * 0.5 / 0.2),
+    ],
+)
+def test_an_update_with_and_without_each_quirk(quirks, value, policy):
+    """V(x) = x, so δ = 2 + 0.5 · 4 - 1 = 3. The action had probability 0.2, and now has 0.5."""
+    networks = nn.ModuleDict({"value": line(1), "policy": line(0, 0)})
+    row = [1.0], [1, math.log(0.2)], 2.0, 0.5, [4.0], 1.0, 0
+    with built("elastic", **TINY, lr=0.1, **quirks) as (_, ctx):
+        loss = update(ctx, networks, Batch(*(np.array([x, x]) for x in row)))
+    assert vector(networks).tolist() == pytest.approx([value, -policy, policy])
+    assert loss == pytest.approx({"value": 4.5, "policy": 20 * policy * math.log(2)})
+
+
+@pytest.mark.parametrize("truncate", [False, True])
+def test_a_process_scores_rewards_and_bootstraps_only_at_a_time_limit(truncate):
+    """Episodes take one step, and V is 10 everywhere."""
+    settings = {"batch_size": 4, "coupling_period_steps": 4, "lr": 1e-12, "discount": 0.5}
+    with (
+        built("elastic", env=lambda: Counting(1, truncate=truncate), **settings) as (agent, ctx),
+        closing(ctx._problem.make(1, 0)) as envs,
+    ):
+        head = agent.master["value"][-1]
+        head.weight.data[:], head.bias.data[:] = 0, 10
+        reports = play_and_learn(ctx, agent.master, Player(envs))
+        assert next(reports) is None
+        assert next(reports).loss["value"] == pytest.approx((1 + 5 * truncate - 10) ** 2 / 2, 1e-3)
+    assert len(ctx._recorded["loss_value"]) == 4
+
+
+def test_scores_are_sums_of_rewards_and_survive_a_checkpoint():
+    settings = {"env": lambda: Counting(3, truncate=True), "processes": 2}
+    with built("elastic", **settings) as (agent, ctx), closing(ctx._problem.make(1, 0)) as envs:
+        player = Player(envs)
+        for _ in range(7):
+            player.step(np.zeros(1, int))
+        agent.learn(Report(0, player.steps, player.games, {}, None))
+        agent.local[0]["value"][-1].bias.data[:] = 5
+    with built("elastic", **settings, seed=1) as (resumed, _):
+        resumed.set_state(unpack(pack(agent.get_state())))
+        resumed.learn(Report(0, 2, [(2, -1.0)], {}, None))
+    found = resumed.scores()
+    assert list(found["episodes"]) == [3, 0]
+    np.testing.assert_equal(found["scores"], [[np.nan] * 2 + [6] * 6 + [-1], [np.nan] * 9])
+    assert torch.equal(vector(resumed.local), vector(agent.local))
+    assert torch.equal(vector(resumed.master), vector(agent.master))
+
+
+def test_the_networks_are_selu_of_width_256():
+    with built("elastic", env="gym:CartPole-v1") as (agent, _):
+        for body, head in agent.master.values():
+            assert isinstance(body[-1], nn.SELU)
+            assert head.in_features == 256
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"buffer_size": 64}, r"buffer_size \(64\) must exceed batch_size \(64\)"),
+        ({"distance": "kld"}, "did you mean 'kl'"),
+        ({"processes": 0}, "processes must be a whole number"),
+        ({"env": "gym:Pendulum-v1"}, "needs discrete actions"),
+        ({"processes": 256, "buffer_size": 10**9, "steps": 10**9}, "lower --buffer-size"),
+    ],
+)
+def test_bad_settings_are_refused(settings, message):
+    with pytest.raises(ValueError, match=message):
+        deep.run("elastic", **TINY | settings)
+
+
+@pytest.mark.parametrize("distance", ["max", pytest.param("kl", marks=pytest.mark.slow)])
+def test_the_master_learns_the_corridor_and_the_figure_shows_it(distance, tmp_path):
+    settings = TINY | {"steps": 6000, "num_envs": 8, "lr": 0.1, "coupling_period_steps": 4}
+    settings |= {"distance": distance, "elasticity": 20, "residual_gradient": False}
+    with built("elastic", **settings) as (untrained, _):
+        assert not untrained.act(np.arange(4), greedy=True).all()
+    assert draw(tmp_path) is None
+    result = deep.run("elastic", **settings, log_period_steps=3000, logger=fqi.Logger(tmp_path))
+    last, found = result.progress.iloc[-1], result.agent.scores()
+    assert last.returns_exact == pytest.approx(1)
+    assert last.returns_eval == 1
+    assert found["episodes"].sum() == last.episodes
+    _, _, faint, bold, master = (each.get_ydata() for each in draw(tmp_path).axes[0].lines)
+    np.testing.assert_equal(faint, found["scores"][1])
+    end = np.flatnonzero(~np.isnan(faint))[-1] + 1
+    assert bold[end - 1] == pytest.approx(faint[end - 1000 : end].mean())
+    assert list(master) == list(result.progress.returns_eval.dropna())
+
+
+@pytest.mark.slow
+def test_a_process_that_overflows_ends_the_run_as_diverged():
+    result = deep.run("elastic", **TINY, lr=1e6, steps=10**8)
+    assert result.status == "diverged"
+    assert vector(result.agent.master).isfinite().all()
