@@ -141,7 +141,7 @@ def _started(work: Work, ctx: Context) -> Iterator[list[Worker]]:
             _receive(worker, process)
             own = replace(plan, values=plan.values | {"seed": seed})
             # Unlike pickle, this also carries a lambda, or a function of a script or a notebook.
-            job = CloudpickleWrapper(partial(_play, work, own, process))  # type: ignore[arg-type]
+            job = CloudpickleWrapper(partial(_play, work, own, process))  # type: ignore[type-var]
             try:
                 worker.send(partial(_guarded, job))
             except Exception as error:
