@@ -199,12 +199,13 @@ def test_the_master_learns_a_lock_and_the_figure_shows_it(distance, tmp_path):
     """
     rows = [(s, a, s + 1 if a == s % 2 and s < 3 else -1, 1) for s in range(4) for a in range(2)]
     lock = from_rows(rows, [[0.25, 0], [0, 0.25]] * 2, initial=[1, 0, 0, 0], horizon=10)
-    settings = TINY | {"env": lock, "steps": 6000, "num_envs": 8, "coupling_period_steps": 4}
-    settings |= {"lr": 0.1, "distance": distance, "elasticity": 20, "residual_gradient": False}
+    settings = TINY | {"env": lock, "steps": 16_000, "num_envs": 8, "coupling_period_steps": 4}
+    settings |= {"lr": 0.1, "distance": distance, "elasticity": 20}
+    settings |= {"residual_gradient": False, "uncorrected_replay": False}
     with built("elastic", **settings) as (untrained, _):
         assert list(untrained.act(np.arange(4), greedy=True)) != [0, 1, 0, 1]
     assert draw(tmp_path) is None
-    result = deep.run("elastic", **settings, log_period_steps=3000, logger=fqi.Logger(tmp_path))
+    result = deep.run("elastic", **settings, log_period_steps=9000, logger=fqi.Logger(tmp_path))
     last, found = result.progress.iloc[-1], result.agent.scores()
     assert last.returns_exact == pytest.approx(1)
     assert last.returns_eval == 1
