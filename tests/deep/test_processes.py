@@ -81,6 +81,14 @@ def no_child_is_left():
     assert set(psutil.Process().children(recursive=True)) <= before
 
 
+@pytest.fixture
+def interruptible():
+    """A shell starts background jobs with Ctrl-C ignored, which their children would inherit."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 def notes():
     return [json.loads(path.read_text()) for path in Path().glob("*.note")]
 
@@ -127,9 +135,7 @@ def from_the_command_line():
 
 def from_python():
     settings = SMALL | {"env": "my.py:Fated(fate='hang')", "steps": 10**8}
-    # A shell starts its background jobs with Ctrl-C ignored.
-    script = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
-    script += f"import fqi.deep; fqi.deep.run('elastic', **{settings})"
+    script = f"import fqi.deep; fqi.deep.run('elastic', **{settings})"
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     return subprocess.Popen([sys.executable, "-c", script], start_new_session=True, **pipes)
 
@@ -143,6 +149,7 @@ def from_python():
         pytest.param(from_the_command_line, signal.SIGKILL, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.usefixtures("interruptible")
 def test_nothing_outlives_the_parent(start, number):
     """One process is stuck with the GIL held, and has a child. The other plays on."""
     with start() as parent:
