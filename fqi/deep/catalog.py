@@ -18,5 +18,8 @@ AGENTS = Registry(
         "a2c": _entry("a2c:A2C", "synchronous advantage actor-critic"),
         "td-lambda": _entry("td_lambda:TDLambda", "an expert's values by TD(λ), with interference"),
         "empowerment": _entry("empowerment:Empowerment", "seeks control, and ignores the reward"),
+        "a3c": _entry("a3c:A3C", "asynchronous actor-critic, whose processes send data"),
+        "a3c-grad": _entry("a3c:A3CGrad", "a3c, whose processes send gradients"),
+        "elastic": _entry("elastic:Elastic", "actor-critics in processes, coupled to a master"),
     },
 )
