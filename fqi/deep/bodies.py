@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -53,6 +54,12 @@ def make_body(arch: Arch, problem: Problem, linear: Linear) -> tuple[nn.Module, 
     for inputs, outputs in pairwise(widths):
         layers += [linear(inputs, outputs), nn.ReLU()]
     return nn.Sequential(*layers), widths[-1]
+
+
+def make_row_body(arch: Arch, problem: Problem, size: int) -> tuple[nn.Module, int]:
+    """The same for rows of floats that an agent puts together, such as a state and an action."""
+    rows = spaces.Box(-np.inf, np.inf, (size,))
+    return make_body(arch, replace(problem, observation_space=rows), nn.Linear)
 
 
 class _Flat(nn.Module):

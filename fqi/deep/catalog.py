@@ -16,5 +16,8 @@ AGENTS = Registry(
         "qrdqn": _entry("dqn:QRDQN", "dqn with quantiles of the return"),
         "rainbow": _entry("dqn:Rainbow", "c51, double, dueling, noisy, 3-step and prioritized"),
         "a2c": _entry("a2c:A2C", "synchronous advantage actor-critic"),
+        "sac": _entry("twin_q:SAC", "soft actor-critic, for continuous actions"),
+        "sop": _entry("twin_q:SOP", "sac with fixed noise in place of the entropy term"),
+        "gcsl": _entry("gcsl:GCSL", "goal-conditioned supervised learning"),
     },
 )

@@ -9,6 +9,7 @@ from typing import Any
 
 from fqi.deep.agent import Agent
 from fqi.deep.checkpoints import read_checkpoint, write_checkpoint
+from fqi.deep.hindsight import Hindsight
 from fqi.deep.plan import Plan
 from fqi.deep.replay import Replay
 
@@ -95,6 +96,6 @@ def find_checkpoint(path: Path) -> Path:
     return choices[0]
 
 
-def replay_of(agent: Agent) -> Replay | None:
+def replay_of(agent: Agent) -> Replay | Hindsight | None:
     replay = getattr(agent, "replay", None)
-    return replay if isinstance(replay, Replay) else None
+    return replay if isinstance(replay, Replay | Hindsight) else None

@@ -53,6 +53,12 @@ class Monitor:
             self._on_row(self.rows[-1])
         self._last_row = self._ctx.env_steps, time.perf_counter()
 
+    def begin(self) -> None:
+        """An agent with an evaluation of its own is also evaluated before its first step."""
+        if hasattr(self._agent, "_own_evaluation") and self._settings.eval_period_steps:
+            self._log(evaluate=True)
+            self._on_row(self.rows[-1])
+
     def look(self, *, overflowed: bool = False) -> None:
         settings, env_steps = self._settings, self._ctx.env_steps
         if overflowed:
@@ -113,6 +119,8 @@ class Monitor:
         settings, problem, seed = self._settings, self._plan.problem, self._plan.seed("evaluation")
         if not (count := settings.eval_episodes):
             return {}
+        if hasattr(self._agent, "_own_evaluation"):
+            return dict(self._agent._own_evaluation(seed))
         with closing(problem.make(1, seed)) as envs:
             rng = np.random.default_rng(seed)
             steps = play(self._agent, envs, problem.action_space, settings.eval_epsilon, rng)

@@ -110,7 +110,7 @@ def make_plan(wanted: object, given: Mapping[str, Any], cache: Cache | None = No
         raise unknown_name("setting", name, defaults)
     if game := atari_settings((defaults | given)["env"]):
         given = game | given | {"env": game["env"]}
-    if not _problem(defaults | given, cache).has_images:
+    if not _problem(agent, defaults | given, cache).has_images:
         defaults = default_values(agent, small=True)
 
     settings = settings_class(agent)(**defaults | given)
@@ -122,7 +122,7 @@ def make_plan(wanted: object, given: Mapping[str, Any], cache: Cache | None = No
             if (key := (name, _hashable(values[name]))) not in cache:
                 cache[key] = resolve(values[name])
             inputs[name] = cache[key]
-    problem = _problem(values, cache)
+    problem = _problem(agent, values, cache)
     return Plan(agent, values, defaults, problem, resolve_arch(values["arch"]), inputs)
 
 
@@ -145,11 +145,14 @@ def _idle(settings: Settings) -> dict[str, str]:
     return {name: it[0] for name, it in conditions.items() if it and not it[1](settings)}
 
 
-def _problem(values: Mapping[str, Any], cache: Cache) -> Problem:
+def _problem(agent: Part, values: Mapping[str, Any], cache: Cache) -> Problem:
+    """An agent may have a `_problem_loader` of its own, with the further settings that it takes."""
+    load, names = getattr(agent.load(), "_problem_loader", (load_problem, ()))
+    more = [values[name] for name in names]
     settings = Settings(**{name: values[name] for name in _SHARED})
-    key = tuple(_hashable(getattr(settings, name)) for name in PROBLEM_SETTINGS)
+    key = load, *map(_hashable, [*(getattr(settings, name) for name in PROBLEM_SETTINGS), *more])
     if key not in cache:
-        cache[key] = problem = load_problem(settings)
+        cache[key] = problem = load(settings, *more)
         prefix = f"{settings.env}: " if isinstance(settings.env, str) else ""
         for caveat in problem.oracle.caveats if problem.oracle else ():
             warnings.warn(prefix + caveat, stacklevel=4)

@@ -52,11 +52,32 @@ class Priorities:
 
     def draw(self, count: int, rng: np.random.Generator) -> Slots:
         """One draw from each of `count` equal parts of the whole mass."""
-        masses = (np.arange(count) + rng.random(count)) * (self._tree[1] / count)
-        slots = np.empty(count, np.int64)
-        _core.sumtree.find(self._tree, masses, slots)
+        return self._find(_spread(self._tree[1], count, rng))
+
+    def draw_within(self, window: range, count: int, rng: np.random.Generator) -> Slots:
+        """The same among these slots, modulo the size. The first of them must have a priority."""
+        first, stop, whole = window.start % self._size, window.stop % self._size, self._tree[1]
+        before = self._mass_before(first)
+        mass = self._mass_before(stop) - before + whole * (stop <= first)
+        slots = self._find((before + _spread(mass, count, rng)) % whole)
+        slots[(slots - first) % self._size >= len(window)] = first  # rounded over an edge
         return slots
 
     def weights(self, slots: Slots, beta: float) -> NDArray[np.float64]:
         masses = self.masses[slots]
         return (masses.min() / masses) ** beta  # type: ignore[no-any-return]
+
+    def _find(self, masses: NDArray[np.float64]) -> Slots:
+        slots = np.empty(len(masses), np.int64)
+        _core.sumtree.find(self._tree, masses, slots)
+        return slots
+
+    def _mass_before(self, slot: int) -> float:
+        """On the way from a leaf to the root, each right child has a sibling that comes before."""
+        leaf = self._first_leaf + slot
+        path = leaf >> np.arange(leaf.bit_length() - 1)
+        return float(self._tree[path[path % 2 == 1] - 1].sum())
+
+
+def _spread(mass: float, count: int, rng: np.random.Generator) -> NDArray[np.float64]:
+    return (np.arange(count) + rng.random(count)) * (mass / count)

@@ -64,32 +64,39 @@ class Problem:
 
 
 def load_problem(settings: Settings) -> Problem:
-    """Anything with a table of transitions counts as an MDP, Gymnasium's toy text too."""
     source = settings.env
     if isinstance(source, str) and source.startswith(ATARI):
-        return _sampled(partial(AtariEnvironments, settings), settings, settings.frame_stack)
+        return sampled_problem(partial(AtariEnvironments, settings), settings, settings.frame_stack)
+    if isinstance(found := load_source(settings), MDP):
+        return _tabular(found)
+    maker = partial(make_env, found, horizon=settings.horizon)
+    with reading(found.name):
+        return sampled_problem(partial(GymEnvironments, maker, settings.horizon), settings)
+
+
+def load_source(settings: Settings) -> MDP | Part:
+    """The MDP, or else what `make_env` takes. Anything with a table of transitions is an MDP."""
+    source = settings.env
     if isinstance(source, MDP) or is_data_file(source):
-        return _tabular(source, settings)
+        return _mdp(source, settings)
     if isinstance(source, gymnasium.Env):
         raise ValueError("env must be a function that makes an environment, as several are needed")
     if isinstance(source, str) and source.strip() in gymnasium.registry:
         raise ValueError(f"unknown env {source!r}; for Gymnasium's, write 'gym:{source}'")
     part = ENVIRONMENTS.resolve(source)
-    made = _make(part, render=False)
+    made = make_env(part, render=False)
     if isinstance(made, MDP):
-        return _tabular(made, settings)
+        return _mdp(made, settings)
     if not isinstance(made, gymnasium.Env):
         got = type(made).__name__
         raise ValueError(f"env {part.name!r} returned {got}, not an fqi.MDP or a gymnasium.Env")
     made.close()
     if gym_id(part) and hasattr(made.unwrapped, "P") and not part.arguments.get("fickle_passenger"):
-        return _tabular(source, settings)
-    maker = partial(_make, part, horizon=settings.horizon)
-    with reading(part.name):
-        return _sampled(partial(GymEnvironments, maker, settings.horizon), settings)
+        return _mdp(source, settings)
+    return part
 
 
-def _make(part: Part, render: bool, horizon: int | None = None) -> Any:
+def make_env(part: Part, render: bool, horizon: int | None = None) -> Any:
     if (env_id := gym_id(part)) is None:
         return part.call()
     options = {"render_mode": "rgb_array" if render else None, "max_episode_steps": horizon}
@@ -97,7 +104,9 @@ def _make(part: Part, render: bool, horizon: int | None = None) -> Any:
         return make_gym(env_id, {**part.arguments, **{k: x for k, x in options.items() if x}})
 
 
-def _sampled(make: Callable[..., Any], settings: Settings, stack: int | None = None) -> Problem:
+def sampled_problem(
+    make: Callable[..., Any], settings: Settings, stack: int | None = None
+) -> Problem:
     if settings.features != "own":
         raise ValueError(f"features are for tabular MDPs, and {settings.env} is not one")
     discount = DEFAULT_DISCOUNT if settings.discount is None else settings.discount
@@ -105,10 +114,12 @@ def _sampled(make: Callable[..., Any], settings: Settings, stack: int | None = N
         return Problem(make, envs.observation_space, envs.action_space, discount, stack)
 
 
-def _tabular(source: Any, settings: Settings) -> Problem:
+def _mdp(source: Any, settings: Settings) -> MDP:
     mdp = load_mdp(source, settings.discount, settings.horizon, features=settings.features)
-    if "discount" not in mdp._stated:
-        mdp = mdp.replace(discount=DEFAULT_DISCOUNT)
+    return mdp if "discount" in mdp._stated else mdp.replace(discount=DEFAULT_DISCOUNT)
+
+
+def _tabular(mdp: MDP) -> Problem:
     env = MDPEnv(mdp)
     return Problem(
         partial(GymEnvironments, partial(_mdp_env, mdp), mdp.horizon),

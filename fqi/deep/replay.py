@@ -107,16 +107,16 @@ class Replay:
         current[step.reset] = _NONE
         self.steps += len(current)
 
-    def sample(self, count: int, *, beta: float = 1.0) -> Batch:
-        """Draw with replacement. `beta` is the exponent of the weights of prioritized draws."""
+    def sample(self, count: int, *, beta: float = 1.0, newest: int | None = None) -> Batch:
+        """Draw with replacement, from all transitions or from so many of the `newest`.
+
+        `beta` is the exponent of the weights of prioritized draws.
+        """
         if not self._ready:
             raise ValueError("the replay holds no transition yet")
-        arrays = self._arrays
-        if self._priorities:
-            slots = self._priorities.draw(count, self._rng)
-            weight = self._priorities.weights(slots, beta)
-        else:
-            slots, weight = self._draw_uniformly(count), np.ones(count)
+        window = None if newest is None else self._window(COUNT.integer("newest", newest))
+        arrays, slots = self._arrays, self._draw(count, window)
+        weight = self._priorities.weights(slots, beta) if self._priorities else np.ones(count)
         return Batch(
             observation=self._observations(slots),
             action=arrays["action"][slots],
@@ -181,10 +181,25 @@ class Replay:
         if self._priorities:
             self._priorities.admit(slots)
 
-    def _draw_uniformly(self, count: int) -> Slots:
-        slots = np.empty(0, np.int64)
+    def _window(self, missing: int) -> range | None:
+        """The fewest newest slots, modulo the size, with so many transitions; None for all."""
+        if missing >= self._ready:
+            return None
+        first = self._written
+        while missing:
+            stop = (first - 1) % self._size + 1
+            ready = self._arrays["ready"][max(0, stop - missing) : stop]
+            first, missing = first - len(ready), missing - int(np.count_nonzero(ready))
+        return range(first, self._written)
+
+    def _draw(self, count: int, window: range | None) -> Slots:
+        if self._priorities and window:
+            return self._priorities.draw_within(window, count, self._rng)
+        if self._priorities:
+            return self._priorities.draw(count, self._rng)
+        window, slots = window or range(min(self._written, self._size)), np.empty(0, np.int64)
         while len(slots) < count:
-            tried = self._rng.integers(min(self._written, self._size), size=2 * count)
+            tried = self._rng.integers(window.start, window.stop, 2 * count) % self._size
             slots = np.concatenate([slots, tried[self._arrays["ready"][tried]]])
         return slots[:count]
 

@@ -77,6 +77,8 @@ def train(
         monitor = Monitor(plan, (agent, ctx), logger, keeper, on_row)
         if saved:
             monitor.resume(saved["runner"])
+        else:
+            monitor.begin()
         if saved and not monitor.status:
             agent.set_state(saved["state"])
             if replay is not None and saved["replay"]:

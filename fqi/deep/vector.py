@@ -34,7 +34,7 @@ class GymEnvironments:
         threads: int = 1,
         render: bool = False,
     ) -> None:
-        makers = [lambda: _adapted(make(render), horizon)] * count
+        makers = [lambda: adapted(make(render), horizon)] * count
         self._envs = SyncVectorEnv(makers, autoreset_mode=AutoresetMode.SAME_STEP)
         self.observation_space = self._envs.single_observation_space
         self.action_space = self._envs.single_action_space
@@ -69,7 +69,7 @@ class GymEnvironments:
         self._envs.close()
 
 
-def _adapted(env: Env, horizon: int | None) -> Env:
+def adapted(env: Env, horizon: int | None) -> Env:
     own_limit = env.spec and env.spec.max_episode_steps
     env = wrappers.TimeLimit(env, horizon or own_limit or _LONGEST_EPISODE)
     seen, actions = env.observation_space, env.action_space

@@ -186,3 +186,34 @@ def test_runs_at_once_share_the_memory():
     check_memory(usable_memory() // 2)
     with pytest.raises(ValueError, match=r"in each of 2 runs.*--workers"):
         check_memory(usable_memory() // 2, runs_at_once=2)
+
+
+@pytest.mark.parametrize("alpha", [None, 1])
+@pytest.mark.parametrize("envs", [1, 3])
+def test_a_window_holds_exactly_the_newest_transitions_wherever_the_ring_wraps(alpha, envs):
+    rng = np.random.default_rng(0)
+    replay = synthetic_replay(rng, envs, 1, 30, n_steps=2, alpha=alpha)
+    for step in synthetic_steps(rng, envs, 1, 80):
+        replay.add(step)
+        ready = np.flatnonzero(replay._arrays["ready"])
+        by_age = sorted(ready, key=lambda slot: (replay._written - 1 - slot) % replay._size)
+        for newest in (1, 7, 20, 1000) if by_age else ():
+            assert set(replay.sample(600, newest=newest).slot) == set(by_age[:newest])
+
+
+@pytest.mark.parametrize("size", [6, 8])
+@pytest.mark.parametrize("start", range(8))
+def test_priorities_are_normalised_inside_a_window(size, start):
+    slots = np.arange(start, start + 4) % size
+    priorities = Priorities(size, 0.6)
+    priorities.update(np.arange(size), np.full(size, 1e6))
+    priorities.update(slots, [1, 2, 3, 4])
+    drawn = priorities.draw_within(range(start, start + 4), 10**5, np.random.default_rng(0))
+    shares = np.bincount(drawn, minlength=size)[slots] / 10**5
+    assert shares == pytest.approx([0.14823, 0.22467, 0.28656, 0.34054], abs=1e-4)
+
+
+def test_a_window_whose_mass_is_lost_in_rounding_is_still_not_left():
+    priorities = Priorities(4, 1)
+    priorities.update(range(4), [1e30, 1e-5, 1e-5, 1e30])
+    assert set(priorities.draw_within(range(1, 3), 100, np.random.default_rng(0))) <= {1, 2}

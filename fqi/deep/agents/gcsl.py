@@ -1,0 +1,178 @@
+"""Goal-conditioned supervised learning (Ghosh et al., 2021).
+
+Whatever an episode aimed at, it shows how to reach the states that it did reach. For times i < j:
+
+    loss = -log π(a_i | s_i, goal(s_j), h),   h_k = [k ≥ j - i] for k < T, or no h at all
+
+When acting, the goal is the episode's own, and j - i is the number of steps left.
+"""
+
+import math
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, cast
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fqi import losses
+from fqi.deep import trajectories
+from fqi.deep.agent import Context
+from fqi.deep.agents.gcsl_settings import GCSLSettings
+from fqi.deep.bodies import make_row_body
+from fqi.deep.checkpoints import write_checkpoint
+from fqi.deep.goals import GoalProblem, load_goal_problem, split
+from fqi.deep.hindsight import Episodes, Hindsight
+from fqi.deep.keeping import contents
+from fqi.deep.reaching import Attempt, as_trajectories, attempt_goals, goal_columns
+from fqi.deep.step import Array, Step
+from fqi.mdp.archive import MAX_UNPACKED_BYTES, write_archive
+
+SNAPSHOTS = "snapshots"
+
+_SMOOTHING = 0.9
+
+
+class GCSL:
+    Settings = GCSLSettings
+    defaults: ClassVar[dict[str, Any]] = {
+        "steps": 100_000,
+        "arch": "400x300",
+        "checkpoint_period_steps": 10_000,
+        "eval_period_steps": 2000,
+        "eval_episodes": 200,
+        "eval_epsilon": 0.0,
+    }
+    _problem_loader = load_goal_problem, ("goal_threshold",)
+
+    def __init__(self, ctx: Context) -> None:
+        self._ctx, settings = ctx, ctx.settings
+        self._settings: GCSLSettings = settings
+        self._problem = problem = cast(GoalProblem, ctx._problem)
+        self._period = settings.update_period_steps or problem.horizon
+        self._round = _updates_in_a_round(settings.updates_per_step, self._period)
+        (row_size,) = ctx.observation_space.shape or (0,)
+        blank = split(np.zeros((1, row_size)), problem.goal_size)
+        input_size = self._inputs_for(blank.state, blank.desired, blank.steps_left).shape[1]
+        body, width = make_row_body(ctx._arch, problem, input_size)
+        self.network = nn.Sequential(body, nn.Linear(width, ctx.num_actions)).to(ctx.device).eval()
+        self._optimizer = torch.optim.Adam(self.network.parameters(), settings.lr, fused=True)
+        capacity = math.ceil(settings.buffer_size / problem.horizon)
+        self.replay = Hindsight(
+            capacity, problem.horizon, row_size, settings.validation_share, ctx.rng
+        )
+        self._smoothed: dict[str, float] = {}
+        self._updates, self._seconds, self._last_evaluation = 0, 0.0, time.perf_counter()
+
+    def act(self, observations: Array, *, greedy: bool = False) -> Array:
+        ctx, settings = self._ctx, self._settings
+        if not greedy and ctx.env_steps < settings.explore_steps:
+            return ctx.rng.integers(ctx.num_actions, size=len(observations))
+        return self._choose(observations, 0 if greedy else settings.explore_epsilon, ctx.rng)
+
+    def learn(self, step: Step) -> None:
+        self.replay.add(step)
+        now, period = self._ctx.env_steps, self._period
+        if now >= self._settings.warmup_steps and self.replay.training:
+            for _ in range((now // period - (now - len(step.action)) // period) * self._round):
+                self._update()
+
+    def get_state(self) -> dict[str, Any]:
+        return {
+            "network": self.network.state_dict(),
+            "optimizer": self._optimizer.state_dict(),
+            "smoothed": dict(self._smoothed),
+            "updates": self._updates,
+            "seconds": self._seconds + time.perf_counter() - self._last_evaluation,
+        }
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        self.network.load_state_dict(state["network"])
+        self._optimizer.load_state_dict(state["optimizer"])
+        self._smoothed, self._updates = dict(state["smoothed"]), state["updates"]
+        self._seconds = state["seconds"]
+
+    def _inputs_for(self, state: Array, goal: Array, steps: Array) -> Tensor:
+        parts = [self._problem.describe(state), self._problem.describe(goal)]
+        if self._settings.horizon_code:
+            parts.append(np.arange(self._problem.horizon) >= steps[:, None])
+        return self._ctx.tensor(np.hstack(parts, dtype=np.float32))
+
+    @torch.no_grad()
+    def _choose(self, observations: Array, epsilon: float, rng: np.random.Generator) -> Array:
+        seen = split(observations, self._problem.goal_size)
+        logits = self.network(self._inputs_for(seen.state, seen.desired, seen.steps_left))
+        actions: Array = logits.argmax(1).numpy(force=True)
+        if epsilon:
+            random = rng.random(len(actions)) < epsilon
+            actions[random] = rng.integers(self._ctx.num_actions, size=random.sum())
+        return actions
+
+    def _loss(self, episodes: Episodes) -> Tensor:
+        batch = episodes.sample(self._settings.batch_size, self._ctx.rng)
+        now, later = (split(x, self._problem.goal_size) for x in (batch.observation, batch.later))
+        logits = self.network(self._inputs_for(now.state, later.achieved, batch.steps))
+        action = self._ctx.tensor(batch.action)
+        return losses.policy_gradient(logits, action, torch.ones_like(action)).mean()
+
+    def _update(self) -> None:
+        self.network.train()
+        loss = self._loss(self.replay.training)
+        self._optimizer.zero_grad()
+        loss.backward()  # type: ignore[no-untyped-call]
+        self._optimizer.step()
+        self.network.eval()
+        self._updates += 1
+        self._ctx.record("updates", self._updates, window=1)
+        self._smooth("policy loss", loss.item())
+        if self.replay.validation:
+            with torch.no_grad():
+                self._smooth("validation loss", self._loss(self.replay.validation).item())
+
+    def _smooth(self, name: str, loss: float) -> None:
+        self._smoothed[name] = _SMOOTHING * self._smoothed.get(name, loss) + (1 - _SMOOTHING) * loss
+        self._ctx.record(name, self._smoothed[name], window=1)
+
+    def _own_evaluation(self, seed: int) -> dict[str, float]:
+        ctx, settings, rng = self._ctx, self._settings, np.random.default_rng(seed)
+        attempts = attempt_goals(
+            lambda rows: self._choose(rows, settings.eval_epsilon, rng),
+            self._problem,
+            settings.eval_episodes,
+            seed,
+        )
+        if ctx._folder and ctx.env_steps:
+            self._write_snapshot(ctx._folder / SNAPSHOTS, attempts)
+        before, self._last_evaluation = self._last_evaluation, time.perf_counter()
+        self._seconds += (epoch := self._last_evaluation - before)
+        clock = {
+            "timesteps": ctx.env_steps,
+            "epoch time (s)": epoch,
+            "total time (s)": self._seconds,
+        }
+        return goal_columns(attempts, self._problem.goal_size) | clock
+
+    def _write_snapshot(self, folder: Path, attempts: Sequence[Attempt]) -> None:
+        env_steps = self._ctx.env_steps
+        number = f"-{env_steps:010}" if self._settings.numbered_snapshots else ""
+        folder.mkdir(exist_ok=True)
+        policy = contents(self._ctx._plan, env_steps, self.get_state())
+        write_checkpoint(folder / f"policy{number}.pt", policy)
+        files = {
+            "buffer": self.replay.training.as_trajectories(MAX_UNPACKED_BYTES // 2),
+            "evaluation": as_trajectories(attempts),
+        }
+        for name, arrays in files.items():
+            version = {"format_version": trajectories.FORMAT_VERSION}
+            write_archive(folder / f"{name}{number}.npz", arrays | version)
+
+
+def _updates_in_a_round(per_step: float, period: int) -> int:
+    if updates := math.floor(round(per_step * period, 9)):  # 0.29 * 100 is just below 29
+        return updates
+    raise ValueError(
+        f"{per_step:g} updates per step make none in a round of {period} steps; "
+        "raise --updates-per-step or --update-period-steps"
+    )

@@ -1,0 +1,63 @@
+"""The settings of SAC and SOP. The defaults are those for images."""
+
+from dataclasses import dataclass
+
+from fqi.checks import COUNT, FRACTION, NON_NEGATIVE, POSITIVE, Interval, switch
+from fqi.deep.replay import N_STEPS
+from fqi.deep.settings import Settings
+from fqi.fields import BATCH_SIZES, STEPS, one_of, setting
+
+_RATE = Interval(0, 1, exclude_low=True)
+
+_SAC = "--actor sac", lambda settings: settings.actor == "sac"
+_SOP = "--actor sop", lambda settings: settings.actor == "sop"
+_ERE = "--ere", lambda settings: settings.ere
+_PRIORITIZED = "--prioritized", lambda settings: settings.prioritized
+_MUNCHAUSEN = "--munchausen", lambda settings: settings.munchausen
+
+
+@dataclass(frozen=True, kw_only=True)
+class TwinQSettings(Settings):
+    actor: str = setting("sac", "sac learns its noise, and sop does not", one_of("sac", "sop"))
+    ent_wt: float | None = setting(
+        None, "the weight of the entropy; None tunes it", NON_NEGATIVE.number, only_with=_SAC
+    )
+    action_noise: float = setting(
+        0.29, "its standard deviation, before tanh", POSITIVE.number, only_with=_SOP
+    )
+    n_steps: int = setting(1, "rewards before the bootstrap", N_STEPS.integer)
+
+    ere: bool = setting(False, "emphasize recent experience", switch)
+    ere_eta: float = setting(
+        0.995, "how the window shrinks while returns rise", _RATE.number, only_with=_ERE
+    )
+    ere_eta_stalled: float = setting(0.999, "and once they do not", _RATE.number, only_with=_ERE)
+    ere_min_window: int = setting(
+        5000, "transitions in the smallest window", COUNT.integer, only_with=_ERE
+    )
+    ere_epoch_steps: int = setting(
+        5000, "steps between adaptations of eta", COUNT.integer, only_with=_ERE
+    )
+
+    prioritized: bool = setting(False, "replay by priority", switch)
+    priority_alpha: float = setting(
+        0.6, "the exponent of priorities", FRACTION.number, only_with=_PRIORITIZED
+    )
+    priority_beta: float = setting(
+        0.4, "the first exponent of the weights", FRACTION.number, only_with=_PRIORITIZED
+    )
+    priority_beta_steps: int = setting(
+        100_000, "steps in which that rises to 1", COUNT.integer, only_with=_PRIORITIZED
+    )
+
+    munchausen: bool = setting(False, "add the action's log-probability to its reward", switch)
+    munchausen_scale: float = setting(
+        0.9, "the weight of that bonus", FRACTION.number, only_with=_MUNCHAUSEN
+    )
+    munchausen_tau: float = setting(0.03, "its temperature", POSITIVE.number, only_with=_MUNCHAUSEN)
+
+    lr: float = setting(3e-4, "Adam's learning rate", POSITIVE.number)
+    batch_size: int = setting(256, "transitions in an update", BATCH_SIZES.integer)
+    buffer_size: int = setting(10**6, "the newest steps to keep", COUNT.integer)
+    warmup_steps: int = setting(10_000, "random steps before the first update", STEPS.integer)
+    target_rate: float = setting(0.005, "how far the targets move in an update", _RATE.number)
