@@ -26,7 +26,7 @@ class GridGoals(gymnasium.Env[dict[str, Array], int]):
         self.metadata, self._shape = self._grid.metadata, grid_shape(mdp)
         self._goals, self._added_stay = np.flatnonzero(mdp.reachable), mdp.num_actions
         cell = spaces.Box(0, np.array(self._shape, np.float32) - 0.5)
-        self.observation_space = spaces.Dict(
+        self.observation_space = spaces.Dict(  # type: ignore[assignment]
             observation=cell, achieved_goal=cell, desired_goal=cell
         )
         count = mdp.num_actions + ("stay" not in (mdp.action_names or ()))
@@ -71,4 +71,5 @@ def describe_cells(mdp: MDP, cells: Array, *, one_hot: bool) -> Array:
         return mdp.features[row * width + column]
     if one_hot:
         return (row * width + column)[:, None] == np.arange(mdp.num_states)  # type: ignore[no-any-return]
-    return np.hstack([row[:, None] == np.arange(height), column[:, None] == np.arange(width)])
+    both = row[:, None] == np.arange(height), column[:, None] == np.arange(width)
+    return np.hstack(both)  # type: ignore[no-any-return]

@@ -291,10 +291,15 @@ def test_a_run_resumes_with_its_buffers_and_its_checkpoint_plays(capsys):
     ],
 )
 def test_it_learns_to_reach_goals(settings):
+    class Ignorant(GCSL):
+        def __init__(self, ctx):
+            super().__init__(ctx)
+            always(self, 1)  # on a line, random weights may happen to be right
+
     quick = {"arch": "64", "batch_size": 256, "lr": 0.01, "updates_per_step": 0.1}
     quick |= {"steps": 3000, "explore_steps": 2000, "update_period_steps": 100, "num_envs": 4}
     quick |= {"eval_episodes": 50, "eval_period_steps": 3000, "validation_share": 0}
-    success = deep.run("gcsl", **TINY | quick | settings).progress["Eval success ratio"]
+    success = deep.run(Ignorant, **TINY | quick | settings).progress["Eval success ratio"]
     assert success.iloc[0] < 0.7
     assert success.iloc[-1] >= 0.9
 
