@@ -68,8 +68,8 @@ def describe_cells(mdp: MDP, cells: Array, *, one_hot: bool) -> Array:
     """
     (height, width), (row, column) = grid_shape(mdp), cells.astype(int).T
     if mdp.features is not None:
-        return mdp.features[row * width + column]
+        return mdp.features[row * width + column]  # type: ignore[no-any-return]
     if one_hot:
         return (row * width + column)[:, None] == np.arange(mdp.num_states)  # type: ignore[no-any-return]
     both = row[:, None] == np.arange(height), column[:, None] == np.arange(width)
-    return np.hstack(both)  # type: ignore[no-any-return]
+    return np.hstack(both)

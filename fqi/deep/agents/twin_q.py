@@ -42,10 +42,10 @@ class Critic(nn.Module):
         super().__init__()
         seen = ctx.observation_space
         if isinstance(ctx._arch, str) and ctx._arch != "cnn" and np.dtype(seen.dtype).kind == "f":
-            arch, body, width = ctx._arch, nn.Sequential(), math.prod(seen.shape or ())
+            arch, width = ctx._arch, math.prod(seen.shape or ())
+            self.body: nn.Module = nn.Identity()
         else:
-            arch, (body, width) = _AFTER_A_BODY, ctx.body()
-        self.body: nn.Module = body
+            arch, (self.body, width) = _AFTER_A_BODY, ctx.body()
         self.joint, width = make_row_body(arch, ctx._problem, width + action_size)
         self.last = nn.Linear(width, 1)
 
