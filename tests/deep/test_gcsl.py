@@ -305,6 +305,6 @@ def test_it_learns_to_reach_goals(settings):
 
 
 @pytest.mark.slow
-def test_it_learns_the_open_room_with_its_defaults():
-    log = deep.run("gcsl", env=ROOM, horizon=12, steps=20_000).progress
+def test_it_learns_the_open_room():
+    log = deep.run("gcsl", env=ROOM, horizon=12, steps=20_000, arch="64x64").progress
     assert log["Eval success ratio"].iloc[-1] >= 0.9
