@@ -21,5 +21,8 @@ AGENTS = Registry(
         "a3c": _entry("a3c:A3C", "asynchronous actor-critic, whose processes send data"),
         "a3c-grad": _entry("a3c:A3CGrad", "a3c, whose processes send gradients"),
         "elastic": _entry("elastic:Elastic", "actor-critics in processes, coupled to a master"),
+        "sac": _entry("twin_q:SAC", "soft actor-critic, for continuous actions"),
+        "sop": _entry("twin_q:SOP", "sac with fixed noise in place of the entropy term"),
+        "gcsl": _entry("gcsl:GCSL", "goal-conditioned supervised learning"),
     },
 )
