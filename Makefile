@@ -17,7 +17,7 @@ build: .venv/built
 	@$(BIN)/python -c "import fqi" 2>/dev/null || $(PACKAGE) .
 
 test: build $(TEST_EXTRAS)
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 test-slow: build $(TEST_EXTRAS)
 	$(BIN)/python -m pytest -m slow

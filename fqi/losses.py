@@ -99,6 +99,8 @@ def square_or_abs(prediction: Tensor, target: Tensor) -> Tensor:
     _check_shape("prediction", prediction, "target", target.shape)
     size = (prediction - target.detach()).abs()
     return size * size.clamp(max=1)
+
+
 def kl_divergence(logits: Tensor, target_logits: Tensor) -> Tensor:
     """KL(target ‖ π) = Σ target (log target - log π), of the softmaxes over the last axis."""
     return cross_entropy(logits, target_logits.softmax(-1)) - entropy(target_logits.detach())

@@ -61,15 +61,28 @@ def test_every_name_is_documented():
     assert [name for name in fqi.__all__ if f"fqi.{name}" not in manual] == []
 
 
+Q_AGENT = {"warmup_steps": 0}
+TWIN_Q = Q_AGENT | {"env": "gym:Pendulum-v1", "horizon": 10, "steps": 20, "batch_size": 4}
+EVERY_COLUMN = {
+    **dict.fromkeys(("dqn", "c51", "qrdqn", "rainbow"), Q_AGENT),
+    **dict.fromkeys(("a3c", "a3c-grad", "elastic"), {"processes": 1}),  # noqa: RUF024
+    **dict.fromkeys(("sac", "sop"), TWIN_Q | {"ere": True}),
+    "a2c": {"n_steps": 5, "update": "dry", "predict_frames": True},
+    "empowerment": {},
+    "gcsl": Q_AGENT | {"env": "grid16onehot", "horizon": 4, "batch_size": 4},
+    "td-lambda": {"buffer_size": 500},
+}
+
+
 @pytest.mark.parametrize("agent", AGENTS.builtins)
 def test_every_setting_and_column_of_an_agent_is_documented(agent):
-    early = {"n_steps": 5} if agent == "a2c" else {"warmup_steps": 0}
-    result = deep.run(agent, env="cliffwalk", arch="4", steps=256, log_period_steps=256, **early)
-    ctx, manual = result.agent._ctx, text("deep") + text("agents")
+    tiny = {"env": "cliffwalk", "arch": "4", "steps": 256, "log_period_steps": 256}
+    result = deep.run(agent, **tiny | EVERY_COLUMN[agent], eval_episodes=1)
+    ctx, manual = result.agent._ctx, text("deep") + text("agents") + text("more-agents")
     flags = ["--" + field.name.replace("_", "-") for field in dataclasses.fields(ctx.settings)]
     members = [name for name in dir(ctx) if not name.startswith("_")]
     names = [*flags, *result.progress, *members, *(f"fqi.deep.{name}" for name in deep.__all__)]
-    assert [name for name in names if not re.search(f"`{name}[`( ]", manual)] == []
+    assert [name for name in names if not re.search(f"`{re.escape(name)}[`( ]", manual)] == []
     assert [name for name in fqi.losses.__all__ if f"`{name}`" not in text("python")] == []
 
 

@@ -1,16 +1,28 @@
 """Train a deep agent, for every combination of the settings; or examine a checkpoint."""
 
 import dataclasses
+import importlib
 from collections.abc import Sequence
 
+from fqi import analysis
 from fqi.checks import require_extra
-from fqi.cli import play
+from fqi.cli import distill, gradients, mask, play, probe, states
 from fqi.cli.executing import add_options, count_pending, execute, take_options
 from fqi.cli.flags import Parser
 from fqi.cli.summing import summarise
 from fqi.deep.catalog import AGENTS
+from fqi.sweep import Job
 
-_TOOLS = {"play": play}
+_TOOLS = {
+    "play": play,
+    "probe": probe,
+    "gradients": gradients,
+    "states": states,
+    "distill": distill,
+    "mask": mask,
+}
+# The module whose draw(folder) makes the figure of an agent's own arrays.
+_FIGURES = {"elastic": "fqi.analysis.elastic", "td-lambda": "fqi.analysis.interference"}
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -42,8 +54,17 @@ def _train(agent: str, arguments: Sequence[str]) -> int:
         jobs = share_this_machine(jobs, count_pending(jobs, options), options.workers)
     code = execute(jobs, options)
     if options.makes_all:
+        _draw_figures(jobs)
         summarise(options.out)
     return code
+
+
+def _draw_figures(jobs: Sequence[Job]) -> None:
+    for job in jobs:
+        module = _FIGURES.get(job.params["agent"])
+        if module and (figure := importlib.import_module(module).draw(job.folder)):
+            analysis.write_figure(figure, path := job.folder / "figure.png")
+            print(f"Wrote {path}")
 
 
 def _parser(name: str) -> Parser:
