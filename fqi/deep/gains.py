@@ -90,7 +90,7 @@ class Gains:
         self._record(found)
 
     def arrays(self) -> dict[str, Array]:
-        """Every measurement so far, along the first axis. See docs/formats.md."""
+        """Every measurement so far, along the first axis. See docs/more-agents.md."""
         names = self._measured[0] if self._measured else ()
         return {name: np.array([each[name] for each in self._measured]) for name in names}
 

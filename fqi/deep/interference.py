@@ -45,7 +45,7 @@ def measure(
     anchors: int,
     partners: int,
 ) -> dict[str, Array]:
-    """The arrays of the tool's file. See docs/formats.md."""
+    """The arrays of the tool's file. See docs/more-agents.md."""
     size = len(gradients.buffer)
     chosen = rng.choice(size, min(anchors, size), replace=False)
     near, same_episode = gradients.buffer.neighbours(chosen)
