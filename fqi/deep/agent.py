@@ -36,8 +36,8 @@ class Agent(Protocol):
 
 
 def has_policy(agent: Agent) -> bool:
-    """An agent that only learns values is never played. Its `_scores()` gives its columns."""
-    return not hasattr(agent, "_scores")
+    """An agent that only learns values is never played, and scores itself."""
+    return not hasattr(agent, "_columns_without_policy")
 
 
 class Context:

@@ -95,7 +95,7 @@ class Monitor:
         if not (is_finite(recorded) or is_finite(self._agent.get_state())):
             self.status = "diverged"
         if self.status != "diverged" and not has_policy(self._agent):
-            row |= self._agent._scores()  # type: ignore[attr-defined]
+            row |= self._agent._columns_without_policy()  # type: ignore[attr-defined]
         elif self.status != "diverged":
             row |= exact_columns(self._agent, self._plan.problem)
             row |= self._evaluate() if evaluate else {}

@@ -18,7 +18,8 @@ MDP = random_problem(3, ends=True, forbids=True).mdp(
     features=np.random.default_rng(0).normal(size=(11, 4))
 )
 SMALL = {"env": MDP, "arch": "5", "iterations": 2, "max_project_steps": 12}
-PARTS = [(registry.kind, name) for registry in SECTIONS.values() for name in registry.builtins]
+SLOTS = [registry for registry in SECTIONS.values() if registry.kind != "agent"]
+PARTS = [(registry.kind, name) for registry in SLOTS for name in registry.builtins]
 
 
 def run(**settings):

@@ -48,7 +48,7 @@ PACKAGE = Path(fqi.__file__).parent
 def serving(command, folder, path=PACKAGE.parent):
     """One of Dask's programs, in a folder of its own."""
     variables = {
-        "PYTHONPATH": os.pathsep.join(map(str, [path, Path(__file__).parent])),
+        "PYTHONPATH": os.pathsep.join(map(str, [path, Path(__file__).parents[1]])),
         "DASK_TEMPORARY_DIRECTORY": str(folder),
     }
     arguments = [sys.executable, "-m", *f"distributed.cli.dask_{command} {LOOPBACK}".split()]

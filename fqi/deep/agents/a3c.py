@@ -83,7 +83,7 @@ class A3C:
 
     Settings = A3CSettings
     defaults: ClassVar[dict[str, Any]] = {"num_envs": 8}
-    small_defaults: ClassVar[dict[str, Any]] = {"steps": 300_000}
+    small_defaults: ClassVar[dict[str, Any]] = {"steps": 300_000, "optimizer_eps": 1e-8}
     _inputs: ClassVar[dict[str, Any]] = {"demonstrations": trajectories_file}
     _work = Work(ActorCritic, play_for_samples)
 

@@ -130,7 +130,7 @@ class TDLambda:
         self._targets = {name: self.buffer.returns(following, x) for name, x in lambdas.items()}
         return values
 
-    def _scores(self) -> dict[str, float]:
+    def _columns_without_policy(self) -> dict[str, float]:
         mdp, states = self._ctx.mdp, self.buffer.states
         if mdp is None or states is None or self._exact is None:
             return {}
