@@ -14,6 +14,7 @@ from fqi import dp
 from fqi.deep.agent import Agent, has_policy
 from fqi.deep.checkpoints import read_checkpoint
 from fqi.deep.experience import Buffer
+from fqi.deep.goals import GoalProblem
 from fqi.deep.keeping import find_checkpoint
 from fqi.deep.plan import Plan
 from fqi.deep.playing import games, play
@@ -111,6 +112,8 @@ def _restored(file: SourceFile, plan: Plan, trust: bool) -> tuple[Agent, Problem
     agent, its_plan = restore(name, changes, trust=trust, data=file.code)
     if not has_policy(agent):
         raise ValueError(f"{name} cannot be an expert, as {its_plan.agent.name} has no policy")
+    if isinstance(its_plan.problem, GoalProblem):
+        raise ValueError(f"{name} cannot be an expert, as {its_plan.agent.name} needs a goal")
     shapes = [each.problem.observation_space.shape for each in (its_plan, plan)]
     if not plan.problem.mdp and shapes[0] != shapes[1]:
         raise ValueError(

@@ -20,6 +20,7 @@ from torch import Tensor, func, nn
 
 from fqi import losses
 from fqi.deep.agents.a2c import A2C
+from fqi.deep.agents.a3c import A3C
 from fqi.deep.agents.dqn import DQN
 from fqi.deep.agents.td_lambda import TDLambda
 from fqi.deep.bodies import as_tensor
@@ -45,10 +46,13 @@ class Critic:
 def find_critic(agent: Any, objective: str) -> Critic:
     if isinstance(agent, TDLambda):
         return Critic(agent.network, lambda v: v, agent._settings.td_lambda, agent.loss)
-    if isinstance(agent, A2C):
-        return Critic(agent.network, lambda both: both[1][:, None], agent._settings.gae_lambda)
+    if isinstance(agent, A2C | A3C):
+        td_lambda = getattr(agent._settings, "gae_lambda", 1.0)
+        return Critic(agent.network, lambda both: both[1][:, None], td_lambda)
     if not isinstance(agent, DQN):
-        raise ValueError("gradients takes a checkpoint of td-lambda, a2c, or dqn and its presets")
+        raise ValueError(
+            "gradients takes a checkpoint of td-lambda, a2c, a3c, or dqn and its presets"
+        )
     if objective == "lambda":
         raise ValueError("objective 'lambda' needs a V, but this agent has a Q; use td or value")
     return Critic(agent.network, agent.head.q, None)

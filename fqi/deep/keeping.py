@@ -29,20 +29,20 @@ class Keeper:
         if self.saved is None and self._folder.exists():
             shutil.rmtree(self._folder)
         self._folder.mkdir(exist_ok=True)
-        best = [read_checkpoint(path)["returns"] for path in self._folder.glob(_BEST)]
-        self._best = max(best, default=-math.inf)
+        best = map(read_checkpoint, self._folder.glob(_BEST))
+        self._best = max((it["returns"] for it in best if it["settled"]), default=-math.inf)
 
     def keep(self, agent: Agent, env_steps: int) -> None:
         self._write(self._folder / f"step-{env_steps:010}.pt", agent, env_steps)
         for older in sorted(self._folder.glob(_PERIODIC))[: -self._plan.values["kept_checkpoints"]]:
             older.unlink()
 
-    def keep_if_best(self, agent: Agent, env_steps: int, returns: float) -> None:
-        """The new best is whole before the old one goes."""
+    def keep_if_best(self, agent: Agent, env_steps: int, returns: float, *, settled: bool) -> None:
+        """The new best is whole before the old one goes. A mean of few games sets no record."""
         if returns > self._best:
             path = self._folder / f"best-{returns:+.3f}-step-{env_steps}.pt"
-            self._write(path, agent, env_steps, returns=returns)
-            self._best = returns
+            self._write(path, agent, env_steps, returns=returns, settled=settled)
+            self._best = returns if settled else -math.inf
             for older in set(self._folder.glob(_BEST)) - {path}:
                 older.unlink()
 

@@ -104,7 +104,10 @@ class Monitor:
             raise ValueError(f"the log already has a column {name!r}; choose another name")
         self._write(row | recorded)
         if self._keeper and self.status != "diverged" and has_policy(self._agent):
-            self._keeper.keep_if_best(self._agent, env_steps, float(row["returns"]))
+            own = hasattr(self._agent, "_own_evaluation")
+            score = float(row.get("returns_eval", math.nan) if own else row["returns"])
+            settled = own or self.tracker.is_full
+            self._keeper.keep_if_best(self._agent, env_steps, score, settled=settled)
         self._last_row = env_steps, time.perf_counter()
 
     def _recorded(self) -> dict[str, float]:

@@ -35,6 +35,12 @@ def games(steps: Iterator[Step], count: int) -> Iterator[Step]:
         count -= int(step.reset[0])
 
 
+def draw_actions(logits: Array | Tensor, rng: np.random.Generator) -> Array:
+    """The largest of the logits plus Gumbel noise is a draw from their softmax."""
+    array = logits.numpy(force=True) if isinstance(logits, Tensor) else logits
+    return np.asarray((array + rng.gumbel(size=array.shape)).argmax(axis=1))
+
+
 def checked_actions(actions: Any, space: spaces.Space[Any], count: int) -> Array:
     """An agent's answer as an array that the environments take. ale-py checks too little."""
     array = actions.numpy(force=True) if isinstance(actions, Tensor) else np.asarray(actions)

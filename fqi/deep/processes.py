@@ -122,11 +122,6 @@ def load_weights(network: nn.Module, weights: Mapping[str, Array]) -> None:
     network.load_state_dict({k: torch.from_numpy(x) for k, x in weights.items()}, strict=False)
 
 
-def draw_actions(logits: Array, rng: np.random.Generator) -> Array:
-    """The largest of the logits plus Gumbel noise is a draw from their softmax."""
-    return (logits + rng.gumbel(size=logits.shape)).argmax(axis=1)  # type: ignore[no-any-return]
-
-
 @contextmanager
 def _started(work: Work, ctx: Context) -> Iterator[list[Worker]]:
     """Processes that are all ready, so that none has a head start."""

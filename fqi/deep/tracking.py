@@ -30,10 +30,13 @@ class Tracker:
         self._latest.extend(scores)
         self._episodes += len(scores)
 
+    @property
+    def is_full(self) -> bool:
+        return len(self._latest) == _WINDOW
+
     def has_reached(self, bound: float | None) -> bool:
         """It takes a full window, so that a few lucky games stop no run."""
-        full = len(self._latest) == _WINDOW
-        return bound is not None and full and sum(self._latest) / _WINDOW >= bound
+        return bound is not None and self.is_full and sum(self._latest) / _WINDOW >= bound
 
     def columns(self) -> dict[str, float]:
         scores = np.array(self._latest or [math.nan])

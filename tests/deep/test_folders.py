@@ -86,7 +86,7 @@ def test_periodic_and_best_checkpoints():
     (job,) = jobs(**QUICK, warmup_steps=40, epsilon_steps=200, kept_checkpoints=3)
     perform(job)
     log = pd.read_csv(job.folder / "progress.csv")
-    best = log.loc[log.returns.idxmax()]
+    best = log.loc[log.returns[log.episodes >= 100].idxmax()]
     assert sorted(path.name for path in (job.folder / "checkpoints").iterdir()) == [
         f"best-{best.returns:+.3f}-step-{best.env_steps:.0f}.pt",
         *(f"step-0000000{steps}.pt" for steps in (200, 300, 400)),
@@ -94,6 +94,13 @@ def test_periodic_and_best_checkpoints():
     agent = deep.load(job.folder / "checkpoints/step-0000000400.pt")
     error = agent.q_values(np.arange(4)) - job.task.plan.problem.oracle.q_star
     assert error.mean() == pytest.approx(log.q_bias.iloc[-1])
+
+
+def test_a_lucky_first_game_does_not_stay_the_best():
+    (job,) = jobs(env="gym:CartPole-v1", steps=400, log_period_steps=20, eval_episodes=0)
+    perform(job)
+    assert pd.read_csv(job.folder / "progress.csv").returns.idxmax() < 19
+    assert len(list(job.folder.glob("checkpoints/best-*-step-400.pt"))) == 1
 
 
 def test_the_first_mean_is_saved_as_the_best():

@@ -18,6 +18,8 @@ from fqi import losses
 from fqi.deep.agent import Context
 from fqi.deep.agents.a2c_parts import FramePredictor, TrajectoryMask, Variance
 from fqi.deep.agents.a2c_settings import A2CSettings
+from fqi.deep.agents.imitation import imitation_loss
+from fqi.deep.playing import draw_actions
 from fqi.deep.returns import lambda_returns
 from fqi.deep.step import Array, Step
 from fqi.deep.trajectories import read_trajectories, trajectories_file
@@ -152,18 +154,7 @@ class A2C:
         )
 
     def _imitate(self) -> None:
-        """Now and then, a separate step on -log π(a) of demonstrated actions."""
-        ctx, settings = self._ctx, self._settings
-        early = ctx.env_steps <= settings.demo_steps
-        chance = settings.demo_prob if early else settings.demo_late_prob
-        if self._demonstrations and ctx.rng.random() < chance:
-            batch = self._demonstrations.sample(settings.demo_batch_size, ctx.rng)
-            logits, action = (
-                self.network(ctx.tensor(batch.observation))[0],
-                ctx.tensor(batch.action),
-            )
-            loss = losses.policy_gradient(logits, action, torch.ones_like(action)).mean()
-            ctx.record("demo_loss", loss)
+        if (loss := imitation_loss(self.network, self._demonstrations, self._ctx)) is not None:
             self._descend(loss)
 
     def _descend(self, loss: Tensor) -> None:
@@ -190,11 +181,6 @@ class A2C:
         logits, values = self.network.eval()(self._ctx.tensor(observations))
         self.network.train()
         return logits.numpy(force=True), values.numpy(force=True)
-
-
-def draw_actions(logits: Tensor, rng: np.random.Generator) -> Array:
-    """The largest of the logits plus Gumbel noise is a draw from their softmax."""
-    return (logits.numpy(force=True) + rng.gumbel(size=logits.shape)).argmax(axis=1)  # type: ignore[no-any-return]
 
 
 def _optimizer(parameters: list[nn.Parameter], settings: A2CSettings) -> torch.optim.Optimizer:

@@ -1,23 +1,21 @@
 """A2C's settings. The defaults are those for images."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from fqi.checks import FRACTION, NON_NEGATIVE, POSITIVE, Interval, switch
-from fqi.deep.settings import Settings
-from fqi.fields import BATCH_SIZES, STEPS, one_of, setting
+from fqi.deep.agents.imitation import ImitationSettings
+from fqi.fields import one_of, setting
 
 _ADAPTIVE = "--optimizer rmsprop or adam", lambda settings: settings.optimizer != "sgd"
 _RMSPROP = "--optimizer rmsprop", lambda settings: settings.optimizer == "rmsprop"
 _SGD = "--optimizer sgd", lambda settings: settings.optimizer == "sgd"
-_DEMO = "--demonstrations", lambda settings: settings.demonstrations is not None
 _LEARNING = "--update step", lambda settings: settings.update == "step"
 _UPDATING = "--update step or dry", lambda settings: settings.update != "none"
 _PREDICTING = "--predict-frames", lambda settings: settings.predict_frames
 
 
 @dataclass(frozen=True, kw_only=True)
-class A2CSettings(Settings):
+class A2CSettings(ImitationSettings):
     n_steps: int = setting(5, "steps of each env in an update", Interval(1, 10**4).integer)
     gae_lambda: float = setting(1.0, "1 gives n-step returns, and less GAE", FRACTION.number)
     value_wt: float = setting(0.5, "the weight of the critic's loss", NON_NEGATIVE.number)
@@ -33,16 +31,6 @@ class A2CSettings(Settings):
         0.99, "the decay of the mean square", FRACTION.number, only_with=_RMSPROP
     )
     momentum: float = setting(0.1, "SGD's momentum", FRACTION.number, only_with=_SGD)
-
-    demonstrations: Any = setting(None, "a file of trajectories to imitate", only_with=_LEARNING)
-    demo_batch_size: int = setting(
-        16, "actions in an imitation step", BATCH_SIZES.integer, only_with=_DEMO
-    )
-    demo_prob: float = setting(
-        0.5, "the chance of such a step at each update", FRACTION.number, only_with=_DEMO
-    )
-    demo_steps: int = setting(50_000, "steps for which that holds", STEPS.integer, only_with=_DEMO)
-    demo_late_prob: float = setting(0.01, "the chance after them", FRACTION.number, only_with=_DEMO)
 
     update: str = setting(
         "step", "step; dry discards each gradient; none only acts", one_of("step", "dry", "none")

@@ -22,8 +22,10 @@ from fqi.deep import processes
 from fqi.deep.agent import Context
 from fqi.deep.agents.a2c import ActorCritic
 from fqi.deep.agents.a3c_settings import A3CSettings
+from fqi.deep.agents.imitation import imitation_loss
 from fqi.deep.monitoring import Monitor
-from fqi.deep.processes import Player, Report, Weights, Work, as_arrays, draw_actions
+from fqi.deep.playing import draw_actions
+from fqi.deep.processes import Player, Report, Weights, Work, as_arrays
 from fqi.deep.returns import lambda_returns
 from fqi.deep.step import Array, Step
 from fqi.deep.trajectories import read_trajectories, trajectories_file
@@ -133,16 +135,7 @@ class A3C:
         self._optimizer.zero_grad()
 
     def _imitate(self) -> None:
-        """Now and then, a separate step on -log π(a) of demonstrated actions."""
-        ctx, settings = self._ctx, self._settings
-        early = ctx.env_steps <= settings.demo_steps
-        chance = settings.demo_prob if early else settings.demo_late_prob
-        if self._demonstrations and ctx.rng.random() < chance:
-            batch = self._demonstrations.sample(settings.demo_batch_size, ctx.rng)
-            observation, action = map(ctx.tensor, batch)
-            logits = self.network(observation)[0]
-            loss = losses.policy_gradient(logits, action, torch.ones_like(action)).mean()
-            ctx.record("demo_loss", loss)
+        if (loss := imitation_loss(self.network, self._demonstrations, self._ctx)) is not None:
             loss.backward()  # type: ignore[no-untyped-call]
             self._descend()
 

@@ -35,8 +35,7 @@ def largest_policy_difference(local: Tensor, master: Tensor) -> Tensor:
 
 def policy_divergence(local: Tensor, master: Tensor) -> Tensor:
     """Σ p_master log(p_master / p_local) over the batch. In float32, rounding would exceed 1e-8."""
-    local, master = local.double(), master.double()
-    return (losses.cross_entropy(local, master.softmax(-1)) - losses.entropy(master)).sum()
+    return losses.kl_divergence(local.double(), master.double()).sum()
 
 
 def couple(

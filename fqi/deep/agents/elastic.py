@@ -25,7 +25,8 @@ from fqi.deep.agents import coupling
 from fqi.deep.agents.elastic_settings import ElasticSettings
 from fqi.deep.memory import check_memory
 from fqi.deep.monitoring import Monitor
-from fqi.deep.processes import Player, Report, Weights, Work, draw_actions, weights_of
+from fqi.deep.playing import draw_actions
+from fqi.deep.processes import Player, Report, Weights, Work, weights_of
 from fqi.deep.replay import Batch, Replay
 from fqi.deep.step import Array
 from fqi.mdp.archive import write_archive
@@ -104,7 +105,9 @@ class Elastic:
 
     def __init__(self, ctx: Context) -> None:
         self._ctx, count = ctx, ctx.settings.processes
-        check_memory(count * _replay(ctx).nbytes)
+        self._buffer_bytes = count * _replay(ctx).nbytes
+        if not ctx.env_steps:  # a checkpoint that is only played needs no replay
+            check_memory(self._buffer_bytes)
         self.master = Networks(ctx).to(ctx.device).eval()
         self.local = nn.ModuleList(copy.deepcopy(self.master) for _ in range(count))
         self._steps = [0] * count

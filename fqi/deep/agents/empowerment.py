@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from fqi import losses
 from fqi.checks import NON_NEGATIVE, POSITIVE, Interval
 from fqi.deep.agent import Context
-from fqi.deep.agents.a2c import draw_actions
+from fqi.deep.playing import draw_actions
 from fqi.deep.returns import lambda_returns
 from fqi.deep.settings import Settings
 from fqi.deep.step import Array, Flags, Step

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fqi.cores import usable_cores
 from fqi.deep.agents.a2c import ActorCritic
+from fqi.deep.agents.elastic import Elastic
 from fqi.deep.agents.empowerment import Empowerment
 from fqi.deep.bodies import as_tensor
 from fqi.deep.keeping import _PERIODIC, CHECKPOINTS, find_checkpoint
@@ -25,6 +26,8 @@ class Actor:
         self.agent, self.plan, self.problem = agent, plan, plan.problem
         if isinstance(agent, Empowerment):
             self.network: nn.Module = agent.actor.eval()
+        elif isinstance(agent, Elastic):
+            self.network = agent.master["policy"].eval()
         elif isinstance(getattr(agent, "network", None), ActorCritic):
             self.network = agent.network.eval()
         else:
