@@ -97,9 +97,17 @@ def test_periodic_and_best_checkpoints():
 
 
 def test_a_lucky_first_game_does_not_stay_the_best():
-    (job,) = jobs(env="gym:CartPole-v1", steps=400, log_period_steps=20, eval_episodes=0)
+    Path("my.py").write_text(
+        "from agents import Counting\n"
+        "class Fading(Counting):\n"
+        "    def step(self, action):\n"
+        "        seen, _, *rest = super().step(action)\n"
+        "        return seen, -self.episode, *rest\n"
+        "make = lambda: Fading(5)"
+    )
+    (job,) = jobs(env="my.py:make", steps=400, log_period_steps=20, eval_episodes=0)
     perform(job)
-    assert pd.read_csv(job.folder / "progress.csv").returns.idxmax() < 19
+    assert pd.read_csv(job.folder / "progress.csv").returns.idxmax() == 0
     assert len(list(job.folder.glob("checkpoints/best-*-step-400.pt"))) == 1
 
 
