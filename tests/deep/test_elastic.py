@@ -210,10 +210,12 @@ def test_the_master_learns_a_lock_and_the_figure_shows_it(distance, tmp_path):
     assert last.returns_exact == pytest.approx(1)
     assert last.returns_eval == 1
     assert found["episodes"].sum() == last.episodes
-    _, _, faint, bold, master = (each.get_ydata() for each in draw(tmp_path).axes[0].lines)
-    np.testing.assert_equal(faint, found["scores"][1])
-    end = np.flatnonzero(~np.isnan(faint))[-1] + 1
-    assert bold[end - 1] == pytest.approx(np.nanmean(faint[:end][-1000:]))
+    lines, scores = draw(tmp_path).axes[0].lines, found["scores"][1]
+    _, _, faint, bold, master = (each.get_ydata() for each in lines)
+    steps = lines[2].get_xdata()  # a long line is thinned
+    np.testing.assert_equal(faint, scores[steps - 1])
+    end = np.flatnonzero(~np.isnan(faint))[-1]
+    assert bold[end] == pytest.approx(np.nanmean(scores[: steps[end]][-1000:]))
     assert list(master) == list(result.progress.returns_eval.dropna())
 
 
