@@ -4,18 +4,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from fqi.checks import COUNT, FRACTION, POSITIVE, Interval, switch
+from fqi.deep.agents.priority_settings import PRIORITIZED, PrioritySettings
 from fqi.deep.replay import N_STEPS
-from fqi.deep.settings import NUMBER, Settings
+from fqi.deep.settings import NUMBER
 from fqi.fields import BATCH_SIZES, STEPS, one_of, setting
 
 _SCALAR = "--head scalar", lambda settings: settings.head == "scalar"
 _DISTRIBUTION = "--head c51 or quantile", lambda settings: settings.head != "scalar"
 _C51 = "--head c51", lambda settings: settings.head == "c51"
-_PRIORITIZED = "--prioritized", lambda settings: settings.prioritized
 
 
 @dataclass(frozen=True, kw_only=True)
-class DQNSettings(Settings):
+class DQNSettings(PrioritySettings):
     double: bool = setting(False, "the online network picks the next action", switch)
     dueling: bool = setting(False, "Q = V + A - mean A", switch)
     noisy: bool = setting(False, "dense layers with learned noise", switch)
@@ -30,18 +30,8 @@ class DQNSettings(Settings):
     )
     v_max: float | None = setting(None, "the highest atom", NUMBER.number, only_with=_C51)
 
-    prioritized: bool = setting(False, "replay by priority", switch)
     priority: str = setting(
-        "loss", "loss, or error for |Q - y|", one_of("loss", "error"), only_with=_PRIORITIZED
-    )
-    priority_alpha: float = setting(
-        0.6, "the exponent of priorities", FRACTION.number, only_with=_PRIORITIZED
-    )
-    priority_beta: float = setting(
-        0.4, "the first exponent of the weights", FRACTION.number, only_with=_PRIORITIZED
-    )
-    priority_beta_steps: int = setting(
-        100_000, "steps in which that rises to 1", COUNT.integer, only_with=_PRIORITIZED
+        "loss", "loss, or error for |Q - y|", one_of("loss", "error"), only_with=PRIORITIZED
     )
 
     lr: float = setting(1e-4, "Adam's learning rate", POSITIVE.number)

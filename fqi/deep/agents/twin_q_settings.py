@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from fqi.checks import COUNT, FRACTION, NON_NEGATIVE, POSITIVE, Interval, switch
+from fqi.deep.agents.priority_settings import PrioritySettings
 from fqi.deep.replay import N_STEPS
-from fqi.deep.settings import Settings
 from fqi.fields import BATCH_SIZES, STEPS, one_of, setting
 
 _RATE = Interval(0, 1, exclude_low=True)
@@ -12,12 +12,11 @@ _RATE = Interval(0, 1, exclude_low=True)
 _SAC = "--actor sac", lambda settings: settings.actor == "sac"
 _SOP = "--actor sop", lambda settings: settings.actor == "sop"
 _ERE = "--ere", lambda settings: settings.ere
-_PRIORITIZED = "--prioritized", lambda settings: settings.prioritized
 _MUNCHAUSEN = "--munchausen", lambda settings: settings.munchausen
 
 
 @dataclass(frozen=True, kw_only=True)
-class TwinQSettings(Settings):
+class TwinQSettings(PrioritySettings):
     actor: str = setting("sac", "sac learns its noise, and sop does not", one_of("sac", "sop"))
     ent_wt: float | None = setting(
         None, "the weight of the entropy; None tunes it", NON_NEGATIVE.number, only_with=_SAC
@@ -37,17 +36,6 @@ class TwinQSettings(Settings):
     )
     ere_epoch_steps: int = setting(
         5000, "steps between adaptations of eta", COUNT.integer, only_with=_ERE
-    )
-
-    prioritized: bool = setting(False, "replay by priority", switch)
-    priority_alpha: float = setting(
-        0.6, "the exponent of priorities", FRACTION.number, only_with=_PRIORITIZED
-    )
-    priority_beta: float = setting(
-        0.4, "the first exponent of the weights", FRACTION.number, only_with=_PRIORITIZED
-    )
-    priority_beta_steps: int = setting(
-        100_000, "steps in which that rises to 1", COUNT.integer, only_with=_PRIORITIZED
     )
 
     munchausen: bool = setting(False, "add the action's log-probability to its reward", switch)
