@@ -34,6 +34,7 @@ class Entry:
     presets: Mapping[str, Any] = field(default_factory=dict)
     alias: str | None = None
     traits: tuple[str, ...] = ()  # what it needs or reads; each registry's users know their words
+    revision: int = 1  # goes up when its results change, so that earlier runs are not reused
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,7 @@ class Part:
     arguments: Mapping[str, Any] = field(default_factory=dict)
     file: SourceFile | None = None  # for file.py:attr
     traits: tuple[str, ...] | None = None  # known for a built-in only
+    revision: int = 1
 
     @property
     def is_builtin(self) -> bool:
@@ -177,7 +179,14 @@ class Registry:
         spelled = f"{name}({listed})" if arguments else name
         if entry := self.builtins.get(name):
             arguments = {**entry.presets, **arguments}
-            return Part(self.kind, spelled, entry.location, arguments, traits=entry.traits)
+            return Part(
+                self.kind,
+                spelled,
+                entry.location,
+                arguments,
+                traits=entry.traits,
+                revision=entry.revision,
+            )
         if ":" in name:
             return Part(self.kind, spelled, name, arguments, self._read(name.rpartition(":")[0]))
         installed = self.entry_points()

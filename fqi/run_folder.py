@@ -1,5 +1,9 @@
 """The files of a run's folder, which sweeps write and analyses read. See docs/formats.md."""
 
+import codecs
+import csv
+import hashlib
+import itertools
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,14 +11,29 @@ from typing import Any
 
 from fqi.checks import check_version
 from fqi.files import replacing
+from fqi.logger import DEBUG_FILE, EVENTS_FILE, PROGRESS_FILE
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 PARAMS_FILE, ARRAYS_FILE, RESULT_FILE = "params.json", "q.npz", "result.json"
-DIGEST_SUFFIX = "_digest"  # after a setting's name in params.json: the content of its file
+DIGEST_SUFFIX = "_digest"  # after a setting's name in params.json: the content of what it names
+AUTOMATIC = "automatic"  # in params.json: the settings whose values fqi chose
 
-DONE, CUT_SHORT = ("finished", "diverged"), ("failed", "unfinished")
+DONE, CUT_SHORT, DAMAGED = ("finished", "diverged"), ("failed", "unfinished"), "damaged"
 STATUSES = (*DONE, *CUT_SHORT)
 MISHAPS = ("diverged", *CUT_SHORT)
+
+# What a run of either kind writes. Any other file in its folder is the user's.
+_OUTPUTS = (
+    *(PROGRESS_FILE, DEBUG_FILE, EVENTS_FILE, ARRAYS_FILE),
+    *("resume.pt", "checkpoints/step-*[0-9].pt", "checkpoints/best-*-step-*[0-9].pt"),
+    *("scores.npz", "gains.npz"),
+    *("snapshots/policy.pt", "snapshots/buffer.npz", "snapshots/evaluation.npz"),
+)
+
+
+def run_outputs(folder: Path) -> list[Path]:
+    """The files in a folder that its run wrote, apart from params.json and result.json."""
+    return [path for pattern in _OUTPUTS for path in folder.glob(pattern)]
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
@@ -32,11 +51,75 @@ def read_json(path: Path) -> dict[str, Any] | None:
     return content if isinstance(content, dict) else None
 
 
+def read_params(folder: Path) -> dict[str, Any] | None:
+    """A run's params.json as version 2 has it, or None if the file is missing or damaged."""
+    params = read_json(folder / PARAMS_FILE)
+    if params is None or AUTOMATIC in params or not {"wscheme", "backend"} <= params.keys():
+        return params
+    # Version 1 of a fitted run never scaled its values, and did not record who chose the backend.
+    could_be_fused = (
+        params.get("loss") == "mse"
+        and params.get("device") == "cpu"
+        and ":" not in str(params.get("arch"))
+    )
+    was_forced = params["backend"] == "torch" and could_be_fused
+    return params | {"value_scale": 1.0, AUTOMATIC: [] if was_forced else ["backend"]}
+
+
 def read_result(folder: Path) -> dict[str, Any]:
-    """A run's result.json. Without one, its status is "unfinished". A newer format is refused."""
-    result = read_json(folder / RESULT_FILE) or {}
+    """A run's result.json. A newer format is refused.
+
+    Without that file, the status is "unfinished". If the run came to its end but its log is no
+    longer the one that it wrote, the status is "damaged", and the error says why.
+    """
+    result = {"status": "unfinished"} | (read_json(folder / RESULT_FILE) or {})
     try:
         check_version(result.get("format_version", FORMAT_VERSION), FORMAT_VERSION)
     except ValueError as error:
         raise ValueError(f"{folder / RESULT_FILE}: {error}") from None
-    return {"status": "unfinished"} | result
+    if result["status"] in DONE and (damage := _damage(folder, result)):
+        return result | {"status": DAMAGED, "error": f"its {PROGRESS_FILE} {damage}"}
+    return result
+
+
+def log_digest(folder: Path) -> str:
+    """A fingerprint of a run's log, which a change of line ends leaves as it is."""
+    return hashlib.sha256(b"\n".join(_log_lines(folder))).hexdigest()[:16]
+
+
+def _log_lines(folder: Path) -> list[bytes]:
+    content = (folder / PROGRESS_FILE).read_bytes()
+    return content.removeprefix(codecs.BOM_UTF8).rstrip().splitlines()
+
+
+def _damage(folder: Path, result: Mapping[str, Any]) -> str | None:
+    try:
+        if "log_digest" in result:
+            is_intact = log_digest(folder) == result["log_digest"]
+        else:
+            is_intact = result.get("format_version") != 1 or _has_every_row(folder, result)
+    except FileNotFoundError:
+        return "is missing"
+    return None if is_intact else "has changed since the run ended"
+
+
+def _has_every_row(folder: Path, result: Mapping[str, Any]) -> bool:
+    """Version 1 kept no digest, so its rows are checked: all there, whole and in order."""
+    params = read_json(folder / PARAMS_FILE) or {}
+    is_deep = "agent" in params
+    try:
+        header, *rows = csv.reader(line.decode() for line in _log_lines(folder))
+        column = header.index("env_steps" if is_deep else "step")
+        steps = [float(row[column]) for row in rows]
+    except (ValueError, IndexError, csv.Error):
+        return False
+    if not steps or any(len(row) != len(header) for row in rows):
+        return False
+    last = dict(zip(header, rows[-1], strict=True))
+    if is_deep:
+        in_order = all(earlier < later for earlier, later in itertools.pairwise(steps))
+        may_end_early = result["status"] == "diverged" or params.get("stop_return") is not None
+        return in_order and (may_end_early or steps[-1] >= params.get("steps", 0))
+    overflowed = last.get("q_error_max") in ("nan", "")
+    in_order = steps == list(range(len(steps)))
+    return in_order and (overflowed or len(steps) == params.get("iterations", len(steps)))

@@ -94,7 +94,7 @@ def test_a_sweep_skips_it_and_sums_it_up(capsys):
 
 @pytest.mark.parametrize("command", [SWEEP, f"{SWEEP} --rerun", "status", "plot", "report"])
 @pytest.mark.parametrize(
-    ("version", "message"), [(2, "version 2; upgrade fqi"), ("2.0", "must be a whole number")]
+    ("version", "message"), [(3, "version 3; upgrade fqi"), ("2.0", "must be a whole number")]
 )
 def test_another_format_is_refused_and_left_as_it_is(command, version, message, capsys):
     (RUN / "result.json").write_text(json.dumps({"format_version": version, "outcome": "done"}))

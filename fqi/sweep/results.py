@@ -12,7 +12,7 @@ from typing import Any
 
 from fqi import _core
 from fqi.logger import DEBUG_FILE, Row
-from fqi.run_folder import FORMAT_VERSION
+from fqi.run_folder import DONE, FORMAT_VERSION, log_digest
 from fqi.sweep.tasks import Task
 
 Result = dict[str, Any]
@@ -31,7 +31,10 @@ def run_task(
         with (folder / DEBUG_FILE).open("a", encoding="utf-8") as log:
             traceback.print_exc(file=log)
         status, message = "failed", f"{type(error).__name__}: {error}"
-    return make_result(task, status, message, time.perf_counter() - start)
+    result = make_result(task, status, message, time.perf_counter() - start)
+    if status in DONE:
+        result["log_digest"] = log_digest(folder)
+    return result
 
 
 def make_result(task: Task, status: str, error: str | None, seconds: float | None = None) -> Result:
