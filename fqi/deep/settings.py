@@ -1,8 +1,7 @@
 """The settings of every deep run. An agent adds its own in a subclass.
 
 The defaults here are those for images. `SMALL_DEFAULTS` take their place for anything else.
-A run's folder is named after the settings that differ from their defaults, so none may change.
-A stored run has the default of any setting that is added later, which must leave it as it was.
+A setting that is added needs its earlier value in storage/migrating.py, unless that is its default.
 """
 
 from collections.abc import Callable
@@ -36,7 +35,7 @@ class Settings:
     seed: int = setting(0, "seeds the agent and the environments", SEEDS.integer)
     steps: int = setting(10**7, "steps over all environments", COUNT.integer)
     num_envs: int = setting(1, "environments side by side", Interval(1, 1024).integer)
-    discount: float | None = setting(None, "by default the MDP's own, else 0.99", FRACTION.number)
+    discount: float | None = setting(None, "by default the MDP's; with none, 0.99", FRACTION.number)
     horizon: int | None = setting(None, "the time limit; by default the env's", HORIZONS.integer)
     features: Any = setting("own", "of a tabular MDP: own, onehot, random, smooth or my.py:f")
     arch: Any = setting("cnn", "cnn, hidden widths or my.py:Body")

@@ -71,7 +71,7 @@ def test_a_killed_plugin_resumes_beside_fitted_runs(capsys):
     assert list(log.resumes) == [0] * 6 + [1] * 4
     assert log.returns_exact.iloc[-1] == log.returns.iloc[-1] == 10
     folder = Path("runs", log.run.iloc[0])
-    assert json.loads((folder / "params.json").read_text())["discount"] == 0.99
+    assert json.loads((folder / "params.json").read_text())["discount"] == 0.95
     assert list(folder.glob("events.out.tfevents*"))
     assert Path("runs/returns.png").exists()
 

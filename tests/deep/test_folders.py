@@ -184,7 +184,7 @@ def test_a_damaged_checkpoint_gets_a_clear_message(damage):
     [
         ({"weight": torch.ones(1)}, "not one of fqi's checkpoints"),
         ({"path": Path()}, "holds Python objects"),
-        ({"format_version": 2}, "upgrade fqi"),
+        ({"format_version": 3}, "upgrade fqi"),
     ],
 )
 def test_other_torch_files_are_refused(content, message):

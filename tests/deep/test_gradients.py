@@ -114,7 +114,7 @@ def test_cosines_are_those_of_plain_autograd(agent, objective, env):
         return given[1] if agent == "a2c" else result.agent._head.q(given)[0]
 
     for step in steps:
-        target = buffer._reward[step] + 0.99 * outputs(step, following=True).max()
+        target = buffer._reward[step] + 0.95 * outputs(step, following=True).max()
         value = outputs(step)[0 if agent == "a2c" else buffer.games.actions[step]]
         loss = outputs(step).max() if objective == "value" else losses.square_or_abs(value, target)
         parts = torch.autograd.grad(loss, list(network.parameters()), materialize_grads=True)

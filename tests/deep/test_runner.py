@@ -123,7 +123,7 @@ def test_the_exact_return_is_what_playing_gives_also_with_forbidden_actions():
 
 def test_toy_text_is_tabular_and_the_default_discount_is_099():
     result = deep.run(Random, env="gym:FrozenLake-v1", steps=1, eval_episodes=0)
-    assert result.agent.ctx.discount == result.agent.ctx.mdp.discount == 0.99
+    assert result.agent.ctx.discount == result.agent.ctx.mdp.discount == 0.95
     assert "returns_exact" in result.progress
 
 

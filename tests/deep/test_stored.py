@@ -3,6 +3,7 @@
 import json
 import shlex
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -46,15 +47,14 @@ def in_a_copy(in_tmp_path):
 
 
 def stored_run(agent):
-    """The job that would make the sample's folder today."""
+    """The job with the sample's settings, in its folder."""
     (folder,) = Path("runs").glob(f"*-{agent}-*")
     asked = json.loads((folder / "params.json").read_text())
-    left_out = {"agent", "discount"} | ({"horizon"} if agent == "c51" else set())
+    left_out = {"agent"} | ({"horizon"} if agent == "c51" else set())
     settings = deep.load(folder / "resume.pt")._ctx._plan
     values = {k: [x] for k, x in asked.items() if k not in left_out and x != settings.defaults[k]}
     (job,) = plan_deep_jobs(agent, values, Path("runs"))
-    assert job.folder == folder
-    return job
+    return replace(job, folder=folder)
 
 
 def rewrite(path, change):
@@ -145,6 +145,23 @@ def test_the_probes_table_keeps_its_columns():
     pd.testing.assert_frame_equal(new[stored.columns], stored, rtol=1e-3)
 
 
+def test_version_1_keeps_the_discount_that_it_was_trained_with():
+    (path,) = Path("runs").glob("*-c51-*/resume.pt")
+    assert torch.load(path, weights_only=True)["settings"]["discount"] is None
+    ctx = deep.load(path)._ctx
+    assert (ctx.discount, ctx.mdp.discount) == (0.99, 0.99)
+    assert deep.load(path, env=fqi.load_mdp("cliffwalk", discount=0.5))._ctx.discount == 0.5
+    assert deep.load(path, discount=0.7)._ctx.discount == 0.7
+
+
+def test_a_checkpoint_holds_the_discount_that_its_run_used():
+    for env, discount in (("cliffwalk", 0.95), ("gym:CartPole-v1", 0.99)):
+        deep.run("dqn", env=env, arch="2", steps=1, eval_episodes=0).save("new.pt")
+        stored = torch.load("new.pt", weights_only=True)
+        assert (stored["format_version"], stored["settings"]["discount"]) == (2, discount)
+        assert deep.load("new.pt")._ctx.discount == discount
+
+
 def test_a_setting_that_is_newer_than_a_checkpoint_takes_its_default():
     rewrite("a2c.pt", lambda content: content["settings"].pop("max_grad_norm"))
     assert deep.load("a2c.pt")._ctx.settings.max_grad_norm == 0.5
@@ -166,7 +183,7 @@ def test_a_checkpoint_of_a_later_release_says_so(change, message):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda it: it.update(format_version=2), "format version 2; upgrade fqi"),
+        (lambda it: it.update(format_version=3), "format version 3; upgrade fqi"),
         (lambda it: it.pop("runner"), "it is a checkpoint without a run's log"),
     ],
 )

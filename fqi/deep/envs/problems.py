@@ -23,7 +23,7 @@ from fqi.mdp import MDP
 from fqi.oracle import Oracle
 from fqi.registry import Part
 
-DEFAULT_DISCOUNT = 0.99
+DEFAULT_DISCOUNT = 0.99  # of an environment that is no MDP
 # The settings that a Problem depends on.
 PROBLEM_SETTINGS = (
     *("env", "discount", "horizon", "features"),
@@ -39,6 +39,8 @@ class Problem:
     """`make(count, seed, threads=1, render=False)` starts environments. All of it pickles.
 
     `stack` is the number of frames in an Atari observation, which replay stores one by one.
+    `legacy` is for an agent from a checkpoint of version 1. It learned with every byte divided by
+    255, and with the first allowed action in the place of a forbidden one.
     """
 
     make: Callable[..., Environments]
@@ -48,6 +50,7 @@ class Problem:
     stack: int | None = None
     mdp: MDP | None = None
     oracle: Oracle | None = None
+    legacy: bool = False
 
     @property
     def has_images(self) -> bool:
@@ -115,8 +118,7 @@ def sampled_problem(
 
 
 def _mdp(source: Any, settings: Settings) -> MDP:
-    mdp = load_mdp(source, settings.discount, settings.horizon, features=settings.features)
-    return mdp if "discount" in mdp._stated else mdp.replace(discount=DEFAULT_DISCOUNT)
+    return load_mdp(source, settings.discount, settings.horizon, features=settings.features)
 
 
 def _tabular(mdp: MDP) -> Problem:

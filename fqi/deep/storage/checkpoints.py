@@ -12,10 +12,11 @@ import numpy as np
 import torch
 
 from fqi.checks import check_version
+from fqi.deep.storage.migrating import from_version_1
 from fqi.envs.origin import reading
 from fqi.files import expand_home, replacing
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _FIELDS = {"agent": str, "settings": dict, "objects": list, "env_steps": int, "state": dict}
 _ARRAY = "numpy.ndarray"  # the one key of a dict that stands for an array
@@ -37,9 +38,12 @@ def read_checkpoint(path: str | os.PathLike[str], data: bytes | None = None) -> 
     with reading(path), where.open("rb") if data is None else io.BytesIO(data) as file:
         content = _load(file)
         content = content if isinstance(content, dict) else {}
-        check_version(content.get("format_version", FORMAT_VERSION), FORMAT_VERSION)
+        version = content.get("format_version", 1)
+        check_version(version, FORMAT_VERSION)
         if not all(isinstance(content.get(name), kind) for name, kind in _FIELDS.items()):
             raise ValueError("it is a torch file, but not one of fqi's checkpoints")
+        if version == 1:
+            content = from_version_1(content)
         return unpack(content)  # type: ignore[no-any-return]
 
 

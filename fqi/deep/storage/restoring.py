@@ -7,6 +7,7 @@ import os
 import re
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from fqi.deep.plan import Plan, make_plan, settings_class
 from fqi.deep.settings import inputs_of
 from fqi.deep.storage.checkpoints import is_finite, read_checkpoint, write_checkpoint
 from fqi.deep.storage.finding import find_checkpoint
+from fqi.deep.storage.migrating import VERSION_1_DISCOUNT
 from fqi.devices import checked_device
 from fqi.envs.origin import reading
 from fqi.files import expand_home
@@ -28,11 +30,13 @@ def write_agent(
 ) -> None:
     """A setting that was a Python object is left out, and listed unless it is the default."""
     values = {k: os.fspath(x) if isinstance(x, os.PathLike) else x for k, x in plan.values.items()}
+    values["discount"] = plan.problem.discount
     plain = {name: x for name, x in values.items() if isinstance(x, str | int | float | None)}
     objects = [k for k, x in values.items() if k not in plain and not _same(x, plan.defaults[k])]
     objects += ["agent"] * (not isinstance(plan.agent.source, str))
-    about = {"agent": plan.agent.name, "settings": plain, "objects": objects}
-    write_checkpoint(path, about | {"env_steps": env_steps, "state": state} | more)
+    about: dict[str, Any] = {"agent": plan.agent.name, "settings": plain, "objects": objects}
+    about |= {"legacy": plan.problem.legacy, "env_steps": env_steps, "state": state}
+    write_checkpoint(path, about | more)
 
 
 def load(path: str | os.PathLike[str], *, trust: bool = False, **settings: Any) -> Any:
@@ -55,7 +59,7 @@ def restore(
         warnings.warn(f"{path} holds numbers that are not finite: its run diverged", stacklevel=3)
     with reading(path):
         settings = _settings(saved, changes, trust)
-    plan = make_plan(settings.pop("agent"), settings)
+    plan = _plan(settings.pop("agent"), settings, legacy=bool(saved.get("legacy")))
     with plan.built(checked_device(plan.device), saved["env_steps"]) as (agent, _):
         try:
             agent.set_state(saved["state"])
@@ -65,8 +69,17 @@ def restore(
     return agent, plan
 
 
+def _plan(agent: object, settings: dict[str, Any], *, legacy: bool) -> Plan:
+    plan = make_plan(agent, settings)
+    if not legacy:
+        return plan
+    if plan.problem.mdp and "discount" not in plan.problem.mdp._stated:
+        plan = make_plan(agent, settings | {"discount": VERSION_1_DISCOUNT})
+    return replace(plan, problem=replace(plan.problem, legacy=True))
+
+
 def _settings(saved: Mapping[str, Any], changes: Mapping[str, Any], trust: bool) -> dict[str, Any]:
-    """With "agent" among them. One that is newer than the checkpoint is left to its default."""
+    """With "agent" among them. One that a plugin has added since is left to its default."""
     settings = {"agent": saved["agent"], **saved["settings"], "device": "auto", **changes}
     lost = set(saved["objects"]) - changes.keys()
     for name in sorted(_MAY_NAME_CODE - changes.keys()):

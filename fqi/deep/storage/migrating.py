@@ -1,0 +1,23 @@
+"""Checkpoints of version 1, read so that the agent is rebuilt as it was trained.
+
+Such a checkpoint holds every setting that existed then, so a changed default needs nothing here.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+VERSION_1_DISCOUNT = 0.99  # where neither the run nor its MDP stated one
+
+# For each built-in agent: the settings that were added since, with the values that it had then.
+_ADDED_SETTINGS: dict[str, dict[str, Any]] = {}
+
+
+def settings_of_version_1(agent: str, stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Today's settings for the agent that version 1 made of the `stored` ones."""
+    return _ADDED_SETTINGS.get(agent, {}) | dict(stored)
+
+
+def from_version_1(content: Mapping[str, Any]) -> dict[str, Any]:
+    """`legacy` stands for what no setting says: see `Problem`. The discount may still be None."""
+    settings = settings_of_version_1(content["agent"], content["settings"])
+    return {**content, "settings": settings, "legacy": True}
