@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from fqi.checks import plain_array, unknown_name
 from fqi.envs import ENVIRONMENTS, Source, load_mdp
 from fqi.envs.rendering import Painter
+from fqi.mdp.transitions import END
 
 __all__ = ["MDPEnv"]
 
@@ -23,7 +24,7 @@ class MDPEnv(gymnasium.Env[Any, int]):
     """Samples episodes of an MDP, or of anything else that `load_mdp` takes.
 
     An `observation` is the "state" as a number, or its "features"; by default the features, unless
-    they are one-hot. A step pays the pair's expected reward, and the horizon truncates. An episode
+    they are one-hot. A step pays the drawn outcome's reward, and the horizon truncates. An episode
     that ends does so in the state of its last action. The first allowed action takes the place of
     a forbidden one, and `info["action_mask"]` tells which those are.
     """
@@ -77,11 +78,12 @@ class MDPEnv(gymnasium.Env[Any, int]):
         first, end = rows.row_start[pair : pair + 2]
         outcome = first + self._draw(np.append(rows.prob[first:end], rows.end_prob[pair]).cumsum())
         terminated = bool(outcome == end)
+        successor = END if terminated else int(rows.successor[outcome])
+        reward = float(mdp._draw_rewards(self._state, taken, successor, self.np_random))
         if not terminated:
-            self._state = int(rows.successor[outcome])
+            self._state = successor
         self._steps_left = 0 if terminated else self._steps_left - 1
         truncated = not (terminated or self._steps_left)
-        reward = float(mdp.rewards.flat[pair])
         return self._observation(), reward, terminated, truncated, self._info()
 
     def render(self) -> NDArray[np.uint8] | None:

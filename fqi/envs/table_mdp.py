@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from fqi.envs.numbering import Numbering, number_actions, number_states
-from fqi.envs.rows import Codes, Rows, pair_of
+from fqi.envs.rows import Codes, Mask, Rows, pair_of
 from fqi.envs.tables import read_table
-from fqi.mdp import MDP, Table
+from fqi.mdp import MDP
+from fqi.mdp.outcomes import allowed_pairs
 from fqi.mdp.samples import Numbers
-from fqi.mdp.transitions import END, check_size, expected_rewards, normaliser
+from fqi.mdp.transitions import END, Listed, check_size, normaliser
 
 COLUMNS = ("state", "action", "next_state", "probability", "reward")
 
@@ -44,10 +45,11 @@ def _listed(rows: Rows) -> dict[str, Any]:
         return f"{rows.place(first)}: state {states.shown(s)}, action {actions.shown(a)}"
 
     prob = rows.numbers.pop("probability")
-    reward = expected_rewards(pair, prob, rows.numbers.pop("reward"), (states.count, actions.count))
-    _normalise(prob, pair, reward, describe)
+    reward = rows.numbers.pop("reward")
+    allowed = allowed_pairs(Listed(pair, next_state, prob), reward, (states.count, actions.count))
+    _normalise(prob, pair, allowed, describe)
     if (final := _rowless_states(states, pair // actions.count, next_state, rows.place)).size:
-        reward[final, 0] = 0  # a single action, so that a soft value is 0 as well
+        reward = np.append(reward, np.zeros(final.size))  # one action, so a soft value is 0 too
         pair = np.append(pair, final * actions.count)
         next_state = np.append(next_state, np.full_like(final, END))
         prob = np.append(prob, np.ones(final.size))
@@ -87,11 +89,11 @@ def _check_pairs(num_states: int, num_actions: int, num_rows: int) -> None:
         )
 
 
-def _normalise(prob: Numbers, pair: Codes, reward: Table, describe: Callable[[int], str]) -> None:
+def _normalise(prob: Numbers, pair: Codes, allowed: Mask, describe: Callable[[int], str]) -> None:
     """Make each allowed pair's probabilities sum to 1. The MDP would too, but knows no lines."""
-    sums = np.zeros(reward.size)
+    sums = np.zeros(allowed.size)
     np.add.at(sums, pair, prob)
-    sums[reward.ravel() == -np.inf] = 1
+    sums[~allowed.ravel()] = 1
     divisor = normaliser(sums, lambda index: f"{describe(index)}: the probabilities")
     if (divisor != 1).any():
         prob /= divisor[pair]

@@ -39,4 +39,4 @@ class Sampler:
         dealt = (self.total + np.arange(count)) % self._estimators
         self.total += count
         self.visits += count / visitation.sum() * visitation
-        return Samples(s, a, mdp.rewards[s, a], s_next)._with(_estimator=dealt)
+        return Samples(s, a, mdp._draw_rewards(s, a, s_next, rng), s_next)._with(_estimator=dealt)

@@ -13,14 +13,11 @@ from fqi.mdp.transitions import check_size
 # The axes that hold s, a and s'.
 _LAYOUTS = {"state_first": (0, 1, 2), "action_first": (1, 0, 2), "action_last": (0, 2, 1)}
 
-_Indices = NDArray[np.integer]
 _Numbers = NDArray[np.float64]
 
 
-def list_transitions(
-    P: Any, R: Any, layout: str | None
-) -> tuple[_Indices, _Indices, _Indices, _Numbers, _Numbers]:
-    """The state, action, next state and probability of each transition, and the (S, A) rewards."""
+def list_transitions(P: Any, R: Any, layout: str | None) -> dict[str, Any]:
+    """The arguments of the MDP: its transitions, and rewards for each pair or each of them."""
     if layout is not None and layout not in _LAYOUTS:
         raise unknown_name("layout", str(layout), _LAYOUTS)
     P, R = _unboxed(P), _unboxed(R)
@@ -30,8 +27,29 @@ def list_transitions(
     if _is_sparse(P) and not isinstance(P, list | tuple):
         R = _by_rows(R, matrix.shape)
     check_size("pairs", matrix.shape[0])
-    state, action = np.divmod(matrix.row, matrix.shape[0] // matrix.shape[1])
-    return state, action, matrix.col, matrix.data, _expected_rewards(R, matrix, layout)
+    num_pairs, num_states = matrix.shape
+    shape = (num_states, num_pairs // num_states)
+    pair, successor, prob = matrix.row, matrix.col, matrix.data
+    reward = _pair_rewards(R, shape)
+    if reward is None:
+        rewards = _pair_rows("R", R, layout)
+        if rewards.shape != matrix.shape:
+            raise ValueError("R has a reward per transition, but not for P's states and actions")
+        reward = rewards.tocsr()[pair, successor] if pair.size else np.zeros(0)
+        # A row of zeros gets an entry too, since only -inf may forbid its action.
+        empty = np.flatnonzero(np.bincount(pair[prob != 0], minlength=num_pairs) == 0)
+        forbidden = np.isin(empty, rewards.row[rewards.data == -np.inf])
+        pair, successor = np.append(pair, empty), np.append(successor, np.zeros_like(empty))
+        prob = np.append(prob, np.zeros(empty.size))
+        reward = np.append(reward, np.where(forbidden, -np.inf, 0))
+    state, action = np.divmod(pair, shape[1])
+    return {
+        "state": state,
+        "action": action,
+        "next_state": successor,
+        "prob": prob,
+        "reward": reward,
+    }
 
 
 def _unboxed(matrices: Any) -> Any:
@@ -116,28 +134,17 @@ def _interleaved(name: str, matrices: Sequence[Any]) -> Any:
     return sparse.coo_array((stacked.data, (rows, stacked.col)), shape=stacked.shape)
 
 
-def _expected_rewards(R: Any, matrix: Any, layout: str | None) -> _Numbers:
-    num_pairs, num_states = matrix.shape
-    shape = (num_states, num_pairs // num_states)
-    if not _is_sparse(R):
-        R = real_array("R", R)
-        if R.shape == shape:
-            return np.array(R)
-        if R.shape == (num_states,):
-            return np.repeat(R[:, None], shape[1], axis=1)
-        if R.ndim != 3:
-            raise ValueError(
-                f"R must have shape ({num_states},) or {shape}, or be laid out as P, not {R.shape}"
-            )
-    rewards = _pair_rows("R", R, layout)
-    if rewards.shape != matrix.shape:
-        raise ValueError("R has a reward per transition, but not for the states and actions of P")
-    possible = np.isfinite(matrix.data) & (matrix.data > 0)  # the MDP reports the rest
-    row, col, prob = matrix.row[possible], matrix.col[possible], matrix.data[possible]
-    paid = prob * rewards.tocsr()[row, col] if row.size else prob
-    mass = np.bincount(row, prob, num_pairs)
-    expected = np.bincount(row, paid, num_pairs) / np.where(mass > 0, mass, 1)
-    expected[
-        np.intersect1d(rewards.row[rewards.data == -np.inf], np.flatnonzero(mass == 0))
-    ] = -np.inf
-    return expected.reshape(shape)
+def _pair_rewards(R: Any, shape: tuple[int, int]) -> _Numbers | None:
+    """The (S, A) rewards, or None if there is one for each transition."""
+    if _is_sparse(R):
+        return None
+    rewards = real_array("R", R)
+    if rewards.ndim == 3:
+        return None
+    if rewards.shape == shape[:1]:
+        return np.repeat(rewards[:, None], shape[1], axis=1)
+    if rewards.shape != shape:
+        raise ValueError(
+            f"R must have shape ({shape[0]},) or {shape}, or be laid out as P, not {rewards.shape}"
+        )
+    return rewards

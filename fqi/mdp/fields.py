@@ -1,4 +1,4 @@
-"""An MDP's fields other than its transitions: each is checked, and returned as a copy."""
+"""An MDP's fields other than its transitions: each is checked, and given one type."""
 
 from collections.abc import Sequence
 
@@ -11,11 +11,14 @@ from fqi.mdp.transitions import check_size, normaliser
 
 def checked_rewards(reward: ArrayLike) -> NDArray[np.float64]:
     reward = plain_array("reward", reward)
-    check_size("pairs", reward.size)
+    check_size("transitions" if reward.ndim == 1 else "pairs", reward.size)
     rewards = real_array("reward", reward)
-    if rewards.ndim != 2 or not rewards.size:
-        raise ValueError(f"reward must have shape (states, actions), not {rewards.shape}")
-    return rewards.copy()
+    if rewards.ndim not in (1, 2) or not rewards.size:
+        raise ValueError(
+            "reward must have shape (states, actions), or an entry per transition, "
+            f"not shape {rewards.shape}"
+        )
+    return rewards
 
 
 def checked_initial(initial: ArrayLike | None, num_states: int) -> NDArray[np.float64]:

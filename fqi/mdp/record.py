@@ -1,6 +1,7 @@
 """A finite MDP, validated once and then immutable: the kernels trust what it holds."""
 
 import copy
+import hashlib
 import os
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
@@ -16,12 +17,13 @@ from fqi.mdp import fields
 from fqi.mdp.archive import write_archive
 from fqi.mdp.arrays import list_transitions
 from fqi.mdp.locked import locked, view
+from fqi.mdp.outcomes import Outcomes, allowed_pairs, in_order, split_rewards
 from fqi.mdp.steps import Step, enumerate_steps
-from fqi.mdp.transitions import Transitions, sparse_rows
+from fqi.mdp.transitions import Transitions, checked_list, listed_shape, normalised, sparse_rows
 
 Table = NDArray[np.float64]  # one number per pair: (S, A)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # which added a reward per transition
 DEFAULT_DISCOUNT, DEFAULT_HORIZON = 0.95, 100
 DISCOUNTS, HORIZONS = FRACTION, Interval(1, 10**6)
 
@@ -29,9 +31,11 @@ DISCOUNTS, HORIZONS = FRACTION, Interval(1, 10**6)
 class MDP:
     """A sparse MDP, from one entry of `state`, `action`, `next_state` and `prob` per transition.
 
-    A `next_state` of -1 ends the episode. `reward` is the expected reward, (S, A), and -inf
-    forbids the action. Without `initial`, (S,), episodes start anywhere with equal probability.
-    Without `features`, (S, D), states are one-hot.
+    A `next_state` of -1 ends the episode. `reward` is (S, A), or has an entry per transition too;
+    then a sample gets the reward of the entry that was drawn, and a pair without entries is
+    forbidden. A reward of -inf forbids the action. `mdp.rewards` is the expectation, (S, A).
+    Without `initial`, (S,), episodes start anywhere with equal probability. Without `features`,
+    (S, D), states are one-hot.
     """
 
     num_states: int
@@ -46,6 +50,7 @@ class MDP:
     action_names: tuple[str, ...] | None
     grid_shape: tuple[int, ...] | None  # (height, width)
     _transitions: Transitions
+    _outcomes: Outcomes | None  # None where each pair always pays the same
     _stated: dict[str, float]  # the discount and the horizon, where they are not mere defaults
 
     def __init__(
@@ -65,12 +70,12 @@ class MDP:
         grid_shape: Sequence[int] | None = None,
     ) -> None:
         rewards = fields.checked_rewards(reward)
-        num_states, num_actions = rewards.shape
+        per_transition = rewards.ndim == 1
+        shape = listed_shape(state, action, rewards.size) if per_transition else rewards.shape
+        num_states, num_actions = shape
         self._set(
             num_states=num_states,
             num_actions=num_actions,
-            rewards=rewards,
-            allowed=rewards != -np.inf,
             state_names=fields.checked_names("state_names", state_names, num_states),
             action_names=fields.checked_names("action_names", action_names, num_actions),
             grid_shape=fields.checked_grid_shape(grid_shape, num_states),
@@ -79,10 +84,27 @@ class MDP:
             features=None,
             _stated={},
         )
-        self._check_rewards()
         self._set_options(discount, horizon, features)
-        rows = sparse_rows(state, action, next_state, prob, allowed=self.allowed, place=self._place)
-        self._set(_transitions=rows, initial=fields.checked_initial(initial, num_states))
+        listed = checked_list(state, action, next_state, prob, shape=shape, place=self._place)
+        if per_transition:
+            listed, rewards = in_order(listed, rewards)
+            allowed = allowed_pairs(listed, rewards, shape)
+            self._check_allowed(allowed)
+            listed = normalised(listed, allowed, self._place)
+            rewards, outcomes = split_rewards(listed, rewards, allowed)
+            self._check_finite(rewards, allowed)
+        else:
+            rewards, outcomes, allowed = rewards.copy(), None, rewards != -np.inf
+            self._check_finite(rewards, allowed)
+            self._check_allowed(allowed)
+            listed = normalised(listed, allowed, self._place)
+        self._set(
+            rewards=rewards,
+            allowed=allowed,
+            initial=fields.checked_initial(initial, num_states),
+            _transitions=sparse_rows(listed, shape),
+            _outcomes=outcomes,
+        )
 
     @classmethod
     def from_arrays(
@@ -103,7 +125,7 @@ class MDP:
         for P[a, s, s'], "action_last" for P[s, s', a]. `R` is (S,), (S, A), or laid out like `P`.
         """
         return cls(
-            *list_transitions(P, R, layout),
+            **list_transitions(P, R, layout),
             initial=initial,
             features=features,
             horizon=horizon,
@@ -154,10 +176,9 @@ class MDP:
             raise ValueError(f"{path}: an MDP is saved as .npz, so end the name in that")
         optional = ("features", "state_names", "action_names", "grid_shape")
         arrays: dict[str, Any] = {
-            "format_version": FORMAT_VERSION,
-            "reward": self.rewards,
+            "format_version": 1 if self._outcomes is None else 2,
             "initial": self.initial,
-            **self._transitions.listed(self.num_actions),
+            **self._listed(),
             **self._stated,
             **{name: getattr(self, name) for name in optional if getattr(self, name) is not None},
         }
@@ -195,6 +216,35 @@ class MDP:
             discount=self.discount,
         )
 
+    def _listed(self) -> dict[str, NDArray[Any]]:
+        """The transitions and rewards, as the constructor takes them."""
+        if self._outcomes is None:
+            return self._transitions.listed(self.num_actions) | {"reward": self.rewards}
+        return self._outcomes.listed(self.num_actions)
+
+    def _draw_rewards(
+        self, state: Any, action: Any, next_state: Any, rng: np.random.Generator
+    ) -> NDArray[np.float64]:
+        """The rewards of transitions that were drawn. `rng` is unused if the pairs settle them."""
+        if self._outcomes is None:
+            return np.asarray(self.rewards[state, action])
+        return self._outcomes.draw_rewards(state * self.num_actions + action, next_state, rng)
+
+    def _digest(self) -> str:
+        """16 hex digits for the transitions, rewards, starts and features, on any machine."""
+        rows = self._transitions
+        arrays = [rows.row_start, rows.successor, rows.prob, rows.end_prob]
+        arrays += [self.rewards, self.initial]
+        if self._outcomes is not None:
+            arrays += [self._outcomes.key, self._outcomes.prob, self._outcomes.reward]
+        if self.features is not None:
+            arrays.append(self.features)
+        digest = hashlib.sha256()
+        for array in arrays:
+            digest.update(f"{array.dtype.name}{array.shape}".encode())
+            digest.update(np.ascontiguousarray(array, array.dtype.newbyteorder("<")).data)
+        return digest.hexdigest()[:16]
+
     def _one_hot(self) -> "MDP":
         """The same MDP without features, which `replace` has no way to ask for."""
         if self.features is None:
@@ -209,15 +259,17 @@ class MDP:
         state, action = fields.label(self.state_names, s), fields.label(self.action_names, a)
         return f"state {state}, action {action}"
 
-    def _check_rewards(self) -> None:
-        if (bad := np.flatnonzero(self.allowed & ~np.isfinite(self.rewards))).size:
+    def _check_finite(self, rewards: Table, allowed: NDArray[np.bool_]) -> None:
+        if (bad := np.flatnonzero(allowed & ~np.isfinite(rewards))).size:
             raise ValueError(
-                f"{self._place(bad[0])}: the reward is {self.rewards.flat[bad[0]]}; "
+                f"{self._place(bad[0])}: the reward is {rewards.flat[bad[0]]}; "
                 "it must be finite, or -inf to forbid the action"
             )
-        if (bad := np.flatnonzero(~self.allowed.any(axis=1))).size:
+
+    def _check_allowed(self, allowed: NDArray[np.bool_]) -> None:
+        if (bad := np.flatnonzero(~allowed.any(axis=1))).size:
             state = fields.label(self.state_names, int(bad[0]))
-            raise ValueError(f"state {state} has no allowed action: every reward is -inf")
+            raise ValueError(f"state {state} has no allowed action")
 
     def _set_options(
         self, discount: float | None, horizon: int | None, features: ArrayLike | None

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from fqi.checks import COUNT, real_array
-from fqi.mdp.transitions import END, check_size, expected_rewards
+from fqi.mdp.outcomes import with_every_action
+from fqi.mdp.transitions import END, check_size
 
 Step = Callable[[Any, Any], Any]
 
@@ -37,13 +38,14 @@ def enumerate_steps(
     initial = np.zeros(len(states))
     initial[rank[: len(starts)]] = real_array("start", list(starts.values()), (len(starts),))
     states, state = [states[i] for i in order], rank[state]
-    shape = (len(states), len(actions))
-    return states, {
+    transitions = {
         "state": state,
         "action": action,
         "next_state": rank[next_state],
         "prob": prob,
-        "reward": expected_rewards(state * len(actions) + action, prob, reward, shape),
+        "reward": reward,
+    }
+    return states, with_every_action(transitions, len(actions)) | {
         "initial": initial,
         "state_names": _names(states),
         "action_names": _names(actions),

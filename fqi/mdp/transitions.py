@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -19,6 +19,14 @@ _RENORMALISE, _WARN, _REFUSE = 1e-12, 1e-6, 1e-2 + 1e-12
 _Numbers = NDArray[np.float64]
 
 
+class Listed(NamedTuple):
+    """An entry for each transition."""
+
+    pair: NDArray[np.int32]  # s * A + a
+    successor: NDArray[np.int32]
+    prob: _Numbers
+
+
 @dataclass(frozen=True)
 class Transitions:
     """P as a CSR matrix of shape (S * A, S), whose row s * A + a is the pair (s, a)."""
@@ -29,7 +37,7 @@ class Transitions:
     end_prob: NDArray[np.float64]  # (S * A,): what each row lacks to sum to 1
 
     def listed(self, num_actions: int) -> dict[str, NDArray[np.generic]]:
-        """The arguments that `sparse_rows` would turn into these rows."""
+        """The arguments of an MDP that has these rows."""
         pairs = np.arange(self.end_prob.size, dtype=np.int32)
         ending = pairs[self.end_prob > 0]
         state, action = np.divmod(
@@ -59,91 +67,70 @@ def check_size(what: str, count: int) -> None:
         raise ValueError(f"there are {count:,} {what}, and the limit is {MAX_SIZE:,}")
 
 
-def sparse_rows(
+def listed_shape(state: ArrayLike, action: ArrayLike, count: int) -> tuple[int, int]:
+    """(S, A), where each of `count` transitions has its own reward, so that no table tells."""
+    num_states = max(int(_whole_numbers("state", state, count).max()), 0) + 1
+    num_actions = max(int(_whole_numbers("action", action, count).max()), 0) + 1
+    check_size("pairs", num_states * num_actions)
+    return num_states, num_actions
+
+
+def checked_list(
     state: ArrayLike,
     action: ArrayLike,
     next_state: ArrayLike,
     prob: ArrayLike,
     *,
-    allowed: NDArray[np.bool_],
+    shape: tuple[int, int],
     place: Callable[[int], str],
-) -> Transitions:
-    """Check the transitions, add up repeats, and drop those of forbidden pairs.
-
-    `place` describes the pair of a row, for messages.
-    """
-    num_states = len(allowed)
-    matrix = _checked_matrix(state, action, next_state, prob, allowed=allowed, place=place)
-    # From here on the matrix changes in place: a copy of it would set the peak of memory.
-    if not allowed.all():
-        matrix.data[np.repeat(~allowed.ravel(), np.diff(matrix.indptr))] = 0
-    sums = np.where(allowed.ravel(), matrix @ np.ones(num_states + 1), 1.0)
-    divisor = normaliser(sums, lambda i: f"{place(i)}: the probabilities")
-    if (divisor != 1).any():
-        matrix.data /= np.repeat(divisor, np.diff(matrix.indptr))
-    end_prob = matrix @ (np.arange(num_states + 1) == num_states)
-    matrix.data[matrix.indices == num_states] = 0
-    matrix.eliminate_zeros()
-    successor = matrix.indices.astype(np.int32, copy=False)
-    return Transitions(matrix.indptr.astype(np.int64), successor, matrix.data, end_prob)
-
-
-def _checked_matrix(
-    state: ArrayLike,
-    action: ArrayLike,
-    next_state: ArrayLike,
-    prob: ArrayLike,
-    *,
-    allowed: NDArray[np.bool_],
-    place: Callable[[int], str],
-) -> Any:
-    """A new CSR matrix of shape (S * A, S + 1), whose last column is the end of the episode."""
-    from scipy import sparse
-
-    num_states, num_actions = allowed.shape
+) -> Listed:
+    """Check the indices. `place` describes a pair, for messages."""
+    num_states, num_actions = shape
     prob = plain_array("prob", prob)
     check_size("transitions", prob.size)
     prob = real_array("prob", prob)
     if prob.ndim != 1:
         raise ValueError(f"prob must have one entry per transition, not shape {prob.shape}")
-    row = _indices("state", state, prob.size, num_states) * num_actions
-    row += _indices("action", action, prob.size, num_actions)
+    pair = _indices("state", state, prob.size, num_states) * num_actions
+    pair += _indices("action", action, prob.size, num_actions)
     successor = _whole_numbers("next_state", next_state, prob.size)
     if (bad := np.flatnonzero((successor < END) | (successor >= num_states))).size:
         raise ValueError(
-            f"{place(row[bad[0]])}: next state {successor[bad[0]]} is out of range; "
+            f"{place(pair[bad[0]])}: next state {successor[bad[0]]} is out of range; "
             f"states run from 0 to {num_states - 1}, and {END} ends the episode"
         )
-    bad = np.flatnonzero(~(np.isfinite(prob) & (prob >= 0)))
-    if (bad := bad[allowed.ravel()[row[bad]]]).size:
-        raise ValueError(f"{place(row[bad[0]])}: {prob[bad[0]]} is not a probability")
-    column = successor.astype(np.int32)
-    column[column == END] = num_states
-    return sparse.csr_array((prob, (row, column)), shape=(allowed.size, num_states + 1))
+    return Listed(pair, successor.astype(np.int32, copy=False), prob)
 
 
-def expected_rewards(
-    pair: NDArray[np.integer], prob: _Numbers, reward: _Numbers, shape: tuple[int, int]
-) -> _Numbers:
-    """The (S, A) expectation of a reward per transition, whose pair is s * A + a.
+def normalised(listed: Listed, allowed: NDArray[np.bool_], place: Callable[[int], str]) -> Listed:
+    """Check the probabilities, and make them sum to 1 for an allowed pair and 0 for any other."""
+    pair, prob = listed.pair, listed.prob
+    if not allowed.all():
+        prob = np.where(allowed.ravel()[pair], prob, 0)
+    if (bad := np.flatnonzero(~(np.isfinite(prob) & (prob >= 0)))).size:
+        raise ValueError(f"{place(pair[bad[0]])}: {prob[bad[0]]} is not a probability")
+    sums = np.where(allowed.ravel(), np.bincount(pair, prob, allowed.size), 1.0)
+    divisor = normaliser(sums, lambda i: f"{place(i)}: the probabilities")
+    if (divisor != 1).any():
+        prob = prob / divisor[pair]
+    return listed._replace(prob=prob)
 
-    A pair is forbidden if it has no transitions, or only impossible ones of which one pays -inf.
-    Faulty probabilities are left for the MDP to report.
-    """
-    num_pairs = shape[0] * shape[1]
-    check_size("pairs", num_pairs)
-    mass, total, listed = np.zeros(num_pairs), np.zeros(num_pairs), np.zeros(num_pairs, dtype=bool)
-    possible = np.isfinite(prob) & (prob > 0)
-    weighted = np.where(possible, prob, 0)
-    with np.errstate(over="ignore", invalid="ignore"):
-        np.add.at(mass, pair, weighted)
-        np.add.at(total, pair, np.multiply(weighted, reward, out=weighted, where=possible))
-        np.divide(total, mass, out=total, where=mass > 0)
-    listed[pair] = True
-    marked = pair[reward == -np.inf]
-    listed[marked[mass[marked] == 0]] = False
-    total[~listed] = -np.inf
-    return total.reshape(shape)
+
+def sparse_rows(listed: Listed, shape: tuple[int, int]) -> Transitions:
+    """Add up repeats, and drop impossible transitions."""
+    from scipy import sparse
+
+    num_states, num_actions = shape
+    column = np.where(listed.successor == END, num_states, listed.successor)
+    matrix = sparse.csr_array(
+        (listed.prob, (listed.pair, column)), shape=(num_states * num_actions, num_states + 1)
+    )
+    # From here on the matrix changes in place: a copy of it would set the peak of memory.
+    end_prob = matrix @ (np.arange(num_states + 1) == num_states)
+    matrix.data[matrix.indices == num_states] = 0
+    matrix.eliminate_zeros()
+    successor = matrix.indices.astype(np.int32, copy=False)
+    return Transitions(matrix.indptr.astype(np.int64), successor, matrix.data, end_prob)
 
 
 def normaliser(sums: NDArray[np.float64], subject: Callable[[int], str]) -> NDArray[np.float64]:
@@ -161,7 +148,7 @@ def normaliser(sums: NDArray[np.float64], subject: Callable[[int], str]) -> NDAr
 def _whole_numbers(name: str, values: ArrayLike, count: int) -> NDArray[np.integer]:
     array = plain_array(name, values)
     if array.shape != (count,):
-        raise ValueError(f"{name} must have shape ({count},), like prob, not {array.shape}")
+        raise ValueError(f"{name} must have an entry per transition, ({count},), not {array.shape}")
     if array.dtype.kind in "iu":
         return array
     numbers = real_array(name, array)
@@ -175,6 +162,6 @@ def _indices(name: str, values: ArrayLike, count: int, limit: int) -> NDArray[np
     if (bad := np.flatnonzero((array < 0) | (array >= limit))).size:
         raise ValueError(
             f"transition {bad[0]}: {name} {array[bad[0]]} is out of range; "
-            f"by the shape of reward, {name}s run from 0 to {limit - 1}"
+            f"{name}s run from 0 to {limit - 1}"
         )
     return array.astype(np.int32, copy=False)

@@ -61,7 +61,7 @@ def test_a_file_as_other_tools_write_it(arrays, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 2}, "format version 2; upgrade"),
+        ({"format_version": 3}, "format version 3; upgrade"),
         ({"prob": None}, "lacks the arrays prob"),
         ({"state": np.array([{}], dtype=object)}, "cannot read the array state"),
         ({"discount": [0.5, 0.9]}, "discount must be a number"),

@@ -76,7 +76,7 @@ GOOD = [(0, 0, 0, 1), (0, 1, 1, 1), (1, 0, 1, 1)]
         ([], {"state_names": ["a", "b"]}, "state 'b', action 1: the probabilities sum to 0,"),
         ([], {"reward": [[0, 0], [-np.inf] * 2]}, "state 1 has no allowed action"),
         ([], {"reward": [[0, np.inf], [0, 0]]}, "state 0, action 1: the reward is inf"),
-        ([], {"reward": [0, 0]}, r"reward must have shape \(states, actions\)"),
+        ([], {"reward": 0}, r"reward must have shape \(states, actions\)"),
         ([], {"reward": np.broadcast_to(0, (10**9, 2))}, "the limit is 100,000,000"),
         ([], {"discount": 1.1}, "discount must be a number of at least 0 and at most 1"),
         ([], {"horizon": 0}, "horizon must be a whole number"),
