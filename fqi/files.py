@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+SIGNATURE = "Drawn by fqi"  # in the metadata of a figure or a film
+
 
 def expand_home(path: str | os.PathLike[str]) -> Path:
     """With `~` or `~user` replaced. Path.expanduser would raise on a name such as `~old`."""

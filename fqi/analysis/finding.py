@@ -27,6 +27,7 @@ class Run:
     folder: Path
     params: dict[str, Any]
     result: dict[str, Any]
+    automatic: tuple[str, ...] = ()  # the settings whose values fqi chose
 
 
 def find_runs(folder: Path, *, nested: bool = True) -> list[Run]:

@@ -20,7 +20,7 @@ from fqi.analysis.grouping import Names, as_list
 from fqi.analysis.snapshots import GridRun, Snapshot, open_grid_run
 from fqi.envs import Source
 from fqi.envs.rendering import find_walls, grid_shape
-from fqi.files import expand_home, replacing
+from fqi.files import SIGNATURE, expand_home, replacing
 
 # Each scale is ordered by lightness, and leaves out its darkest part to the walls.
 _LOOKS = {
@@ -66,7 +66,13 @@ def animate_grid(folder: _Path, path: _Path, *, y: Names = (), env: Source | Non
     pauses = [_FRAME_MILLISECONDS] * (len(frames) - 1) + [_LAST_MILLISECONDS]
     with replacing(expand_home(path)) as file:
         frames[0].save(
-            file, "GIF", save_all=True, append_images=frames[1:], duration=pauses, loop=0
+            file,
+            "GIF",
+            save_all=True,
+            append_images=frames[1:],
+            duration=pauses,
+            loop=0,
+            comment=SIGNATURE,
         )
 
 

@@ -46,6 +46,7 @@ def write_summary(runs: Sequence[Run], results: pd.DataFrame, path: Path) -> Non
         | last[run.name]
         | {"seconds": run.result.get("seconds")}
         | {name: x for name, x in run.params.items() if name not in ("run", "status")}
+        | {"automatic": " ".join(run.automatic)}
         | {"error": run.result.get("error") or ""}
         for run in sorted(runs, key=lambda run: [natural(str(run.params.get(n))) for n in first])
     ]

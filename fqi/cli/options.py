@@ -7,7 +7,7 @@ from typing import Any
 
 from fqi.checks import COUNT, require_extra
 from fqi.cli.flags import Parser, checked, number
-from fqi.cli.outputs import user_path
+from fqi.cli.outputs import add_overwrite, user_path
 from fqi.cores import usable_cores
 from fqi.sweep.shards import Shard
 
@@ -19,6 +19,7 @@ class Options:
     out: Path
     workers: int
     rerun: bool
+    overwrite: bool
     verbose: bool
     dry_run: bool
     shard: Shard | None
@@ -39,6 +40,7 @@ def add_options(parser: Parser, out: str = "runs") -> None:
     add("--shard", type=shard, metavar="I/N", help="make only part I of N, counted from 0")
     add("--dry-run", action="store_true", help="count the runs, and write nothing")
     add("--rerun", action="store_true", help="redo finished runs")
+    add_overwrite(parser)
     add("--verbose", action="store_true", help="print every row's table")
 
 

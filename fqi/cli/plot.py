@@ -9,9 +9,10 @@ from pathlib import Path
 from fqi import analysis
 from fqi.analysis.finding import Run
 from fqi.analysis.loading import read_results
+from fqi.analysis.saving import is_our_figure, may_be_our_figure
 from fqi.checks import unknown_name
 from fqi.cli.flags import Parser
-from fqi.cli.outputs import FIGURES, check_output
+from fqi.cli.outputs import FIGURES, Output, check_nothing_is_lost, check_writable
 from fqi.cli.reading import add_names, chosen_runs, setting_name, writer_parser
 
 # The flags that each kind reads, beside --where and --out.
@@ -33,10 +34,15 @@ def main(arguments: Sequence[str]) -> int:
         _check_flags(flags, flags.kind)
     is_grid = flags.kind == "grid"
     runs = chosen_runs(flags)
-    out = flags.out or flags.folder / _default_name(flags)
-    check_output("out", out, FIGURES + (".gif",) * is_grid)
-    (_write_grid if is_grid else _write_panels)(runs, flags, out)
-    print(f"Wrote {out}")
+    if flags.out:
+        output = Output(flags.out, is_our_figure, "out")
+    else:
+        output = Output(flags.folder / _default_name(flags), may_be_our_figure)
+    check_writable(output, (*FIGURES, ".gif") if is_grid else FIGURES)
+    inputs = [flags.env, runs[0].params.get("env")]
+    check_nothing_is_lost([output], inputs, overwrite=flags.overwrite)
+    (_write_grid if is_grid else _write_panels)(runs, flags, output.path)
+    print(f"Wrote {output.path}")
     return 0
 
 

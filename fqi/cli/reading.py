@@ -8,7 +8,7 @@ from contextlib import suppress
 from fqi.analysis.finding import Run, find_runs
 from fqi.analysis.loading import read_settings
 from fqi.cli.flags import Parser
-from fqi.cli.outputs import user_path
+from fqi.cli.outputs import add_overwrite, user_path
 
 
 def folder_parser(command: str, description: str | None) -> Parser:
@@ -24,6 +24,7 @@ def writer_parser(command: str, description: str | None, out: str) -> Parser:
     """For a command that writes a file, which `out` describes, about some of the runs."""
     parser = folder_parser(command, description)
     parser.add_argument("--out", type=user_path, metavar="FILE", help=out)
+    add_overwrite(parser)
     add_names(parser, "--where", "SETTING=A,B", "use only the runs with one of these values")
     return parser
 

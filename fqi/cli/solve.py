@@ -4,28 +4,32 @@ import argparse
 import sys
 import warnings
 from collections.abc import Sequence
-from contextlib import redirect_stdout, suppress
+from contextlib import redirect_stdout
 from pathlib import Path
 
 from fqi import dp
 from fqi.analysis import solution_tables as tables
+from fqi.analysis.saving import is_our_figure
 from fqi.cli.flags import Parser, number
-from fqi.cli.outputs import FIGURES, check_output, user_path
+from fqi.cli.outputs import (
+    FIGURES,
+    Output,
+    add_overwrite,
+    begins_with,
+    check_nothing_is_lost,
+    check_writable,
+    user_path,
+)
 from fqi.envs import load_mdp
 from fqi.envs.rendering import grid_shape
 from fqi.mdp import MDP
 
-_OUTPUTS = {"out": (".csv",), "plot": FIGURES}
+_is_table = begins_with('state,value,action,"?q_')
 
 
 def main(arguments: Sequence[str]) -> int:
     flags = _parser().parse(arguments)
-    for flag, suffixes in _OUTPUTS.items():
-        if path := getattr(flags, flag):
-            check_output(flag, path, suffixes)
-            with suppress(OSError):  # either may be no file
-                if path.samefile(user_path(flags.source)):
-                    raise ValueError(f"--{flag} {path}: that would overwrite the MDP itself")
+    _check_outputs(flags)
     with redirect_stdout(sys.stderr):  # what a user's code prints would spoil the JSON
         mdp = load_mdp(flags.source, flags.discount, flags.horizon)
     if flags.plot:
@@ -69,7 +73,19 @@ def _parser() -> Parser:
     parser.add_argument(
         "--plot", type=user_path, metavar="FILE", help="draw a grid: .png, .pdf, .svg"
     )
+    add_overwrite(parser)
     return parser
+
+
+def _check_outputs(flags: argparse.Namespace) -> None:
+    outputs = []
+    if flags.out:
+        outputs.append(Output(flags.out, _is_table, "out"))
+        check_writable(outputs[-1], (".csv",))
+    if flags.plot:
+        outputs.append(Output(flags.plot, is_our_figure, "plot"))
+        check_writable(outputs[-1], FIGURES)
+    check_nothing_is_lost(outputs, [flags.source], overwrite=flags.overwrite)
 
 
 def _why_unconverged(mdp: MDP, solution: dp.Solution, flags: argparse.Namespace) -> str:

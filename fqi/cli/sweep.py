@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from fqi.cli.executing import execute
 from fqi.cli.flags import Parser
 from fqi.cli.options import add_options, take_options
-from fqi.cli.summing import summarise
+from fqi.cli.summing import check_sweep_outputs, summarise, summary_files
 from fqi.fitted import Settings
 from fqi.sweep import plan_jobs
 
@@ -26,7 +26,8 @@ def main(arguments: Sequence[str]) -> int:
         values["diagnostic"] = [list(dict.fromkeys(values["diagnostic"]))]
     with parser.blaming_config():
         jobs = plan_jobs(DEFAULT_GRID | values, options.out)
+    check_sweep_outputs(summary_files(options.out), jobs, options)
     code = execute(jobs, options)
     if options.makes_all:
-        summarise(options.out)
+        summarise(options.out, overwrite=options.overwrite)
     return code

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 from PIL import Image
 
-from fqi import deep
+from fqi import deep, load_mdp
 from fqi.cli import main
 from fqi.sweep.deep import plan_deep_jobs
 
@@ -47,7 +47,7 @@ def in_a_copy(made, in_tmp_path):
 def test_a_state_set_has_the_games_of_each_run_in_order():
     parts = []
     for run in sorted(Path("runs").iterdir()):
-        assert fqi_deep(f"play {run} --out one.npz --episodes 2 --epsilon 0.05") == 0
+        assert fqi_deep(f"play {run} --out one.npz --episodes 2 --epsilon 0.05 --overwrite") == 0
         with np.load("one.npz") as file:
             parts.append(file["actions"])
     with np.load("states.npz") as file:
@@ -103,7 +103,7 @@ def test_masks_are_drawn_for_features():
         ("probe pole.pt --states states.npz", "states.npz: for this environment"),
         ("states runs", "required: --out"),
         ("mask empowered.pt --states states.npz --plot a.png", "no parts to mask"),
-        ("distill empowered.pt --states states.npz --out empowered.pt", "that is the expert"),
+        ("distill empowered.pt --states states.npz --out empowered.pt", "an input of"),
         ("distill empowered.pt --states states.npz --out s.pt --arch cnn", "needs images"),
         ("distill empowered.pt --states states.npz --out s.pt --lr 0", "lr must be a number"),
     ],
@@ -112,6 +112,41 @@ def test_bad_input_gets_one_line(command, message, capsys):
     assert fqi_deep(command) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "play dqn.pt --out a.npz --gif a.gif",
+        "states pole.pt --out a.npz",
+        "distill empowered.pt --states states.npz --out a.pt --epochs 1",
+    ],
+)
+def test_only_the_same_command_replaces_games_or_a_student_unasked(command, capsys):
+    assert [fqi_deep(command), fqi_deep(command)] == [0, 0]
+    assert fqi_deep(f"{command} --seed 5") == 2
+    assert "add --overwrite" in capsys.readouterr().err
+    assert fqi_deep(f"{command} --seed 5 --overwrite") == 0
+
+
+def test_a_probe_replaces_its_own_table():
+    assert [fqi_deep(f"probe pole.pt --out a.csv --episodes {n}") for n in (2, 3)] == [0, 0]
+
+
+def test_a_tool_spares_the_mdp_that_a_checkpoint_names_and_a_runs_files(capsys):
+    load_mdp("cliffwalk").save("my.npz")
+    deep.run("a2c", env="my.npz", arch="8", steps=1, eval_episodes=0).save("mine.pt")
+    run = min(Path("runs").iterdir())
+    best = next(run.glob("checkpoints/best-*.pt"))
+    for command, path, message in [
+        ("play mine.pt", Path("my.npz"), "an input of this command"),
+        (f"probe {run}", run / "progress.csv", "a run's own file"),
+        ("distill empowered.pt --states states.npz", best, "a run's own file"),
+    ]:
+        before = path.read_bytes()
+        assert fqi_deep(f"{command} --out {path} --overwrite") == 2
+        assert message in capsys.readouterr().err
+        assert path.read_bytes() == before
 
 
 def test_experts_of_different_problems_make_no_state_set(capsys):

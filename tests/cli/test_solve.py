@@ -139,7 +139,7 @@ def test_directions_are_read_off_the_transitions(source):
         ("cliffwalk", "--plot a.png", "only a grid can be drawn"),
         ("cliffwalk", "--out a.xlsx", "must end in .csv"),
         ("cliffwalk", "--out nowhere/a.csv", "cannot write there"),
-        ("mine.csv", "--out ./mine.csv", "overwrite the MDP itself"),
+        ("mine.csv", "--out ./mine.csv", "an input of this command"),
     ],
 )
 def test_bad_input_gets_one_line_and_writes_nothing(solve, source, flags, message):

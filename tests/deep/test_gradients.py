@@ -163,7 +163,7 @@ def test_the_tool_does_not_overwrite_its_experts_games(capsys):
     assert run("deep play dqn.pt --out games.npz") == 0
     before = Path("games.npz").read_bytes()
     assert run("deep gradients dqn.pt --expert games.npz --out games.npz") == 2
-    assert "that is the expert" in capsys.readouterr().err
+    assert "an input of this command" in capsys.readouterr().err
     assert Path("games.npz").read_bytes() == before
 
 

@@ -4,12 +4,14 @@ import importlib
 from collections.abc import Sequence
 
 from fqi import analysis
+from fqi.analysis.saving import may_be_our_figure
 from fqi.checks import require_extra
 from fqi.cli.deep import distill, gradients, mask, play, probe, states
 from fqi.cli.executing import count_pending, execute
 from fqi.cli.flags import Parser
 from fqi.cli.options import add_options, take_options
-from fqi.cli.summing import summarise
+from fqi.cli.outputs import Output
+from fqi.cli.summing import check_sweep_outputs, summarise, summary_files
 from fqi.deep.catalog import AGENTS
 from fqi.sweep import Job
 
@@ -23,6 +25,7 @@ _TOOLS = {
 }
 # The module of fqi.analysis.deep whose draw(folder) makes the figure of an agent's own arrays.
 _FIGURES = {"elastic": "elastic", "td-lambda": "interference"}
+_FIGURE_FILE = "figure.png"
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -50,21 +53,24 @@ def _train(agent: str, arguments: Sequence[str]) -> int:
         require_extra("tensorboard", "tensorboard")
     with parser.blaming_config():
         jobs = plan_deep_jobs(agent, values, options.out, tensorboard=tensorboard)
+    drawn = [job for job in jobs if job.params["agent"] in _FIGURES]
+    figures = [Output(job.folder / _FIGURE_FILE, may_be_our_figure) for job in drawn]
+    check_sweep_outputs([*summary_files(options.out), *figures], jobs, options)
     if not options.scheduler:
         check_this_machine(jobs, min(count_pending(jobs, options), options.workers))
     code = execute(jobs, options)
     if options.makes_all:
-        _draw_figures(jobs)
-        summarise(options.out)
+        check_sweep_outputs(figures, jobs, options)  # hours may have passed
+        _draw_figures(drawn)
+        summarise(options.out, overwrite=options.overwrite)
     return code
 
 
 def _draw_figures(jobs: Sequence[Job]) -> None:
     for job in jobs:
-        name = _FIGURES.get(job.params["agent"])
-        module = name and importlib.import_module(f"fqi.analysis.deep.{name}")
-        if module and (figure := module.draw(job.folder)):
-            analysis.write_figure(figure, path := job.folder / "figure.png")
+        module = importlib.import_module(f"fqi.analysis.deep.{_FIGURES[job.params['agent']]}")
+        if figure := module.draw(job.folder):
+            analysis.write_figure(figure, path := job.folder / _FIGURE_FILE)
             print(f"Wrote {path}")
 
 

@@ -3,15 +3,7 @@
 from collections.abc import Sequence
 
 from fqi.checks import COUNT, POSITIVE
-from fqi.cli.deep.tool import (
-    ONE,
-    add_file,
-    add_states,
-    changes,
-    outputs,
-    spare_the_expert,
-    tool_parser,
-)
+from fqi.cli.deep.tool import ONE, add_file, add_states, changes, made_by, outputs, tool_parser
 from fqi.cli.flags import number
 
 
@@ -28,16 +20,14 @@ def main(arguments: Sequence[str]) -> int:
     from fqi.deep.examining.actors import Actor
     from fqi.deep.examining.distilling import compare, distill, new_student
     from fqi.deep.examining.state_sets import StateSet
-    from fqi.deep.storage.finding import find_checkpoint
     from fqi.deep.storage.restoring import write_agent
 
-    spare_the_expert(asked.out, find_checkpoint(asked.source))
     expert = Actor.load(asked.source, changes(asked), trust=asked.trust)
     student, states = new_student(expert, asked.arch), StateSet(asked.states, expert)
     before, _ = compare(expert, student, states)
     distill(expert, student, states, epochs=epochs, lr=lr)
     after, agreement = compare(expert, student, states)
     print(f"KL from {before:.3g} to {after:.3g}; the same greedy action in {agreement:.1%}")
-    write_agent(asked.out, student.plan, 0, student.agent.get_state())
+    write_agent(asked.out, student.plan, 0, student.agent.get_state(), made_by=made_by(asked))
     print(f"Wrote {asked.out}")
     return 0

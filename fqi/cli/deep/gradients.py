@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fqi.checks import COUNT, FRACTION, Interval
-from fqi.cli.deep.tool import ONE, changes, outputs, spare_the_expert, tool_parser
+from fqi.cli.deep.tool import ONE, changes, outputs, tool_parser
 from fqi.cli.flags import Parser, number
 from fqi.cli.outputs import user_path
 from fqi.progress_bar import progress_bar
@@ -24,7 +24,7 @@ _BUFFER_SIZE = 10_000
 def main(arguments: Sequence[str]) -> int:
     asked = _parser().parse(arguments)
     counts = {x: _SAMPLES.integer(x, getattr(asked, x)) for x in ("anchors", "partners")}
-    outputs(asked, ".npz")
+    outputs(asked, ".npz", _holds_cosines)
     from fqi.analysis import write_figure
     from fqi.analysis.deep.interference import draw_cosines
     from fqi.deep.envs.ram import RAM_BYTES
@@ -54,6 +54,15 @@ def main(arguments: Sequence[str]) -> int:
     return 0
 
 
+def _holds_cosines(path: Path) -> bool:
+    from fqi.deep.storage.formats import GRADIENTS
+
+    try:
+        return bool(GRADIENTS.read(path))
+    except ValueError:
+        return False
+
+
 def _fill(checkpoint: Path, plan: "Plan", asked: Namespace) -> "Buffer":
     """A checkpoint of td-lambda gets the buffer that it learned from, and any other plays."""
     from fqi.deep.buffers.memory import check_memory
@@ -64,8 +73,6 @@ def _fill(checkpoint: Path, plan: "Plan", asked: Namespace) -> "Buffer":
     if "expert" not in saved:
         saved = {"expert": checkpoint, "expert_epsilon": EPSILON, "buffer_size": _BUFFER_SIZE}
     name = asked.expert or saved["expert"]
-    if name:
-        spare_the_expert(asked.out, user_path(str(name)))
     epsilon = saved["expert_epsilon"] if asked.expert_epsilon is None else asked.expert_epsilon
     size = saved["buffer_size"] if asked.buffer_size is None else asked.buffer_size
     epsilon, size = FRACTION.number("expert_epsilon", epsilon), COUNT.integer("buffer_size", size)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fqi.checks import COUNT, FRACTION
-from fqi.cli.deep.tool import INSTEAD, ONE, add_file, changes, outputs, tool_parser
+from fqi.cli.deep.tool import INSTEAD, ONE, add_file, changes, made_by, outputs, tool_parser
 from fqi.cli.flags import Parser, number
 
 if TYPE_CHECKING:
@@ -33,7 +33,9 @@ def main(arguments: Sequence[str]) -> int:
     print(f"Playing {checkpoint} on {plan.settings.env}", flush=True)
 
     with evaluation(agent, plan, epsilon, render="gif" in paths) as (steps, envs):
-        writers = {path: _output(flag, agent, plan, envs) for flag, path in paths.items()}
+        writers = {
+            path: _output(flag, agent, plan, envs, made_by(asked)) for flag, path in paths.items()
+        }
         for game in range(episodes):
             scores = []
             for step in games(steps, 1):
@@ -59,7 +61,7 @@ def _parser() -> Parser:
     return parser
 
 
-def _output(flag: str, agent: Any, plan: "Plan", envs: "Environments") -> _Output:
+def _output(flag: str, agent: Any, plan: "Plan", envs: "Environments", command: str) -> _Output:
     if flag == "gif":
         from fqi.deep.examining.film import Film
 
@@ -67,7 +69,8 @@ def _output(flag: str, agent: Any, plan: "Plan", envs: "Environments") -> _Outpu
     if flag == "out":
         from fqi.deep.storage.trajectories import Recorder
 
-        return (recorder := Recorder(plan.problem)).add, recorder.write
+        recorder = Recorder(plan.problem)
+        return recorder.add, lambda path: recorder.write(path, command)
     from fqi.analysis import write_figure
     from fqi.analysis.deep.distributions import draw_distributions
     from fqi.deep.examining.distributions import Selection

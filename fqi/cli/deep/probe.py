@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from fqi.checks import COUNT, Interval
 from fqi.cli.deep.tool import SEVERAL, add_file, add_states, changes, outputs, tool_parser
 from fqi.cli.flags import Parser, number
+from fqi.cli.outputs import begins_with
 from fqi.files import replacing, spreadsheet_text
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ def main(arguments: Sequence[str]) -> int:
     asked = _parser().parse(arguments)
     asked.episodes = Interval(2, 1024).integer("episodes", asked.episodes)
     epochs = COUNT.integer("epochs", asked.epochs)
-    paths = outputs(asked, ".csv")
+    paths = outputs(asked, ".csv", begins_with(r"run,env_steps,.*,format_version\r?\n"))
     from fqi.deep.examining.actors import Actor, check_same_spaces
     from fqi.deep.examining.episodes import check_filmable
     from fqi.deep.examining.familiarity import fit_vae

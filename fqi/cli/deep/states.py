@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from fqi.checks import COUNT, FRACTION
-from fqi.cli.deep.tool import SEVERAL, add_file, changes, outputs, tool_parser
+from fqi.cli.deep.tool import SEVERAL, add_file, changes, made_by, outputs, tool_parser
 from fqi.cli.flags import number
 
 
@@ -34,6 +34,6 @@ def main(arguments: Sequence[str]) -> int:
                 recorder.add(step)
                 scores.append(step.score[0])
         print(f"{path}: {len(scores):,} states, mean score {sum(scores) / episodes:g}", flush=True)
-    recorder.write(asked.out)
+    recorder.write(asked.out, made_by(asked))
     print(f"Wrote {asked.out}")
     return 0

@@ -6,7 +6,7 @@ from pathlib import Path
 from PIL import Image
 
 from fqi.deep.step import Environments, Step
-from fqi.files import replacing
+from fqi.files import SIGNATURE, replacing
 
 _MAX_FRAMES, _MAX_PIXELS = 2000, 4 * 10**8
 
@@ -37,4 +37,12 @@ def write_gif(frames: Iterable[Image.Image], path: Path, per_second: float) -> N
     first, *rest = frames
     milliseconds = max(20, 1000 / per_second)  # viewers slow down any faster
     with replacing(path) as file:
-        first.save(file, "GIF", save_all=True, append_images=rest, duration=milliseconds, loop=0)
+        first.save(
+            file,
+            "GIF",
+            save_all=True,
+            append_images=rest,
+            duration=milliseconds,
+            loop=0,
+            comment=SIGNATURE,
+        )

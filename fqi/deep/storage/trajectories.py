@@ -109,11 +109,12 @@ class Recorder:
             ending = {"lengths": [len(self._game["actions"])], "terminated": step.terminated}
             self._finish({name: np.array(x) for name, x in (self._game | ending).items()})
 
-    def write(self, path: os.PathLike[str]) -> None:
+    def write(self, path: os.PathLike[str], made_by: str = "") -> None:
         if not self._games:
             raise ValueError("not even the first game fits in a file; shorten it with --horizon")
         games = self._games
-        TRAJECTORIES.write(path, {k: np.concatenate([game[k] for game in games]) for k in games[0]})
+        arrays = {k: np.concatenate([game[k] for game in games]) for k in games[0]}
+        TRAJECTORIES.write(path, arrays | {"made_by": made_by})
 
     def _finish(self, game: dict[str, Array]) -> None:
         self._game = {}
