@@ -59,7 +59,8 @@ def main() -> None:
                 tables[name] = read(folder)
                 seconds[name].append(time.perf_counter() - start)
     ours, theirs = tables.values()
-    pd.testing.assert_frame_equal(ours, theirs, check_like=True)
+    theirs = theirs.drop(columns="automatic", errors="ignore")
+    pd.testing.assert_frame_equal(ours[list(theirs)], theirs)
     rows = [[name, flags.runs, len(ours), f"{min(times):.2f} s"] for name, times in seconds.items()]
     timing.print_table(rows, ["Reader", "Runs", "Rows", "Best of 3"])
 

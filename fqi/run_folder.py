@@ -20,7 +20,7 @@ AUTOMATIC = "automatic"  # in params.json: the settings whose values fqi chose
 
 DONE, CUT_SHORT, DAMAGED = ("finished", "diverged"), ("failed", "unfinished"), "damaged"
 STATUSES = (*DONE, *CUT_SHORT)
-MISHAPS = ("diverged", *CUT_SHORT)
+MISHAPS = ("diverged", *CUT_SHORT, DAMAGED)
 
 # What a run of either kind writes. Any other file in its folder is the user's.
 _OUTPUTS = (

@@ -11,6 +11,7 @@ import pandas as pd
 
 from fqi.analysis.columns import check_name, numbers
 from fqi.analysis.grouping import Grouping, Names, as_text, group_runs
+from fqi.analysis.pairing import Matcher, describe_left_out, pair_runs
 from fqi.analysis.statistics import STATISTICS, Estimate, estimate
 from fqi.checks import COUNT
 from fqi.run_folder import CUT_SHORT
@@ -53,38 +54,69 @@ def aggregate(
 
 
 def paired_differences(
-    results: pd.DataFrame, y: str, *, by: str, baseline: object, average: Average = MEAN
+    results: pd.DataFrame, y: str, *, by: Names, baseline: object, average: Average = MEAN
 ) -> pd.DataFrame:
     """The final `y` at each value of `by`, minus that at `baseline`.
 
-    A pair is two runs that agree in environment, seed and every other setting.
+    For several settings in `by`, `baseline` lists a value of each. A pair is two runs that agree
+    in environment, seed and every other setting that the user chose. `unpaired` counts the runs of
+    either side that are in no pair, and `left_out` names them, with the reason.
     """
-    grouping = group_runs(results, [by], average.pool)
-    runs, base = grouping.runs, as_text(baseline)
-    check_name(f"value of {by}", base, set(runs[by]))
+    grouping = group_runs(results, by, average.pool)
+    runs, further = grouping.runs, grouping.further
+    is_base = _at_baseline(grouping, baseline)
     finals, settings = final_values(results, y, average.last), _as_given(results, grouping)
-    # Agents, and a column that the caller derived, bring settings of their own with them.
-    others = grouping.varying() if by in grouping.settings else []
-    pooled = [name for name in grouping.pooled if by != "agent" or runs[name].ne("").all()]
-    same = ["env", "seed", *grouping.further, *pooled, *others]
-    same = [name for name in dict.fromkeys(same) if name != by]
-    partner = runs.groupby(same).ngroup()
-    at_base = finals[runs[by] == base].groupby(partner).mean()
-    gains = finals - partner.map(at_base)
+    same = _to_agree_on(grouping)
+    matcher, cell = Matcher.on(grouping, same), runs.groupby(same).ngroup()
+
+    groups = [group for _, group in grouping.only(~is_base).split(grouping.keys)]
+    base = runs.index[is_base]
+    found = [pair_runs(matcher, group.runs.index, base, finals, runs.status) for group in groups]
+    # A baseline's run is missed by the rows with its further settings; if there are none, by all.
+    kind = runs.groupby(further).ngroup() if further else pd.Series(0, runs.index)
+    has_a_row = kind.isin(kind[~is_base]) | runs.index.isin(
+        set().union(*(x.partners for x in found))
+    )
     rows: list[dict[str, Any]] = []
-    for _, group in grouping.only(runs[by] != base).split(grouping.keys):
+    for group, pairs in zip(groups, found, strict=True):
         names = group.runs.index
-        both = (runs[by] == base) & partner.isin(partner[names]) | runs.index.isin(names)
+        compared = runs.index.isin([*names, *pairs.partners])
+        expected = compared | (is_base & (kind.eq(kind[names[0]]) | ~has_a_row))
+        left_out = {run: why for run, why in pairs.left_out.items() if expected[run]}
         rows.append(
             settings.loc[names[0]].to_dict()
-            | asdict(estimate_runs(group, gains, average))
-            | {"pairs": partner[names][gains[names].notna()].nunique()}
-            | {"unpaired": int(gains[names].isna().sum())}
-            | grouping.only(both).mishaps()
+            | asdict(estimate_runs(group, pairs.gains, average))
+            | {"pairs": cell[pairs.gains.index].nunique(), "unpaired": len(left_out)}
+            | grouping.only(compared).mishaps()
+            | {"left_out": describe_left_out(left_out)}
         )
-    if not rows:
-        raise ValueError(f"every run has {by} {base}, so there is nothing to compare")
     return pd.DataFrame(rows)
+
+
+def _at_baseline(grouping: Grouping, baseline: object) -> pd.Series:
+    """Whether each run has the baseline's values of the named settings."""
+    runs, by = grouping.runs, grouping.named
+    values = baseline if isinstance(baseline, list | tuple) else [baseline]
+    if not by or len(values) != len(by):
+        raise ValueError(f"baseline must have a value for each of by={by}, not {baseline!r}")
+    labels = list(map(as_text, values))
+    for name, label in zip(by, labels, strict=True):
+        check_name(f"value of {name}", label, set(runs[name]))
+    is_base = (runs[by] == labels).all(axis=1)
+    words = " and ".join(f"{name} {label}" for name, label in zip(by, labels, strict=True))
+    if is_base.all() or not is_base.any():
+        count = "every" if is_base.all() else "no"
+        raise ValueError(f"{count} run has {words}, so there is nothing to compare")
+    return is_base
+
+
+def _to_agree_on(grouping: Grouping) -> list[str]:
+    """Agents, and a column that the caller derived, bring settings of their own with them."""
+    by = grouping.named
+    others = grouping.varying() if set(by) <= set(grouping.settings) else []
+    pooled = [x for x in grouping.pooled if "agent" not in by or grouping.runs[x].ne("").all()]
+    same = ["env", "seed", *grouping.further, *pooled, *others]
+    return [name for name in dict.fromkeys(same) if name not in by] or ["agent"]
 
 
 def final_values(results: pd.DataFrame, column: str, last: int = 1) -> pd.Series:
@@ -108,5 +140,8 @@ def estimate_runs(group: Grouping, values: pd.Series, average: Average) -> Estim
 def _as_given(results: pd.DataFrame, grouping: Grouping) -> pd.DataFrame:
     """The keys of each run, with numbers as numbers."""
     first = results[~results.run.duplicated()].set_index("run")
-    numeric = [name for name in first.select_dtypes(["number", "bool"]) if name in grouping.keys]
-    return grouping.runs[grouping.keys].assign(**first[numeric]).astype(object)
+    keys = grouping.runs[grouping.keys].astype(object)
+    for name in first.select_dtypes(["number", "bool"]):
+        if name in keys:
+            keys[name] = keys[name].mask(keys[name] == first[name].map(as_text), first[name])
+    return keys

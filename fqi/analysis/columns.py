@@ -1,13 +1,15 @@
 """What the columns of a table of results are: settings or logs, and which to show by default."""
 
+import json
 import re
-import warnings
 from collections.abc import Collection
 
 import numpy as np
 import pandas as pd
 
+from fqi.analysis.loading import SETTINGS
 from fqi.checks import unknown_name
+from fqi.run_folder import AUTOMATIC
 
 _SCORES = ("returns_normalized", "q_error_max", "v_error_rms", "returns")
 _TITLES = {
@@ -39,16 +41,21 @@ def title(column: str) -> str:
 
 
 def setting_names(results: pd.DataFrame) -> list[str]:
-    """The columns from `run` to `step`. Their place survives filters, merges and saving to a file.
+    """The columns from `run` to `step`, and any others that the column `settings` lists.
 
     An index that has become a column, as by `reset_index` or `to_csv`, stands before `run`.
+    `pd.concat` puts the settings that only a later table has after `step`.
     """
     if not isinstance(results, pd.DataFrame) or not {"run", "status", "step"} <= set(results):
         raise ValueError("results must be a table from load_results, with run, status and step")
     if results.empty:
         raise ValueError("the results hold no runs; did a filter match nothing?")
     first, last = map(results.columns.get_loc, ("run", "step"))
-    return [name for name in results.columns[first + 1 : last] if name != "status"]
+    names = list(results.columns[first + 1 : last])
+    if SETTINGS in results:
+        for listed in results[SETTINGS].dropna().unique():
+            names += [name for name in json.loads(listed) if name in results]
+    return [name for name in dict.fromkeys(names) if name not in ("status", AUTOMATIC, SETTINGS)]
 
 
 def check_name(kind: str, name: str, known: Collection[str]) -> None:
@@ -60,7 +67,7 @@ def check_name(kind: str, name: str, known: Collection[str]) -> None:
 
 
 def numbers(results: pd.DataFrame, column: str) -> pd.Series:
-    """A column as floats. What is not a finite number is a gap."""
+    """A column as floats. What is not finite is a gap, and text is refused."""
     check_name("column", column, results.columns)
     given = results[column]
     values = pd.to_numeric(given, errors="coerce").astype(float)
@@ -68,7 +75,10 @@ def numbers(results: pd.DataFrame, column: str) -> pd.Series:
         example = f"{given[text].iloc[0]!r} in run {results.run[text].iloc[0]}"
         if values.isna().all():
             raise ValueError(f"column {column!r} holds text, such as {example}, and no numbers")
-        warnings.warn(f"column {column!r}: text such as {example} counts as a gap", stacklevel=1)
+        raise ValueError(
+            f"column {column!r} holds text among its numbers, such as {example}; "
+            "correct that log, or leave the run out"
+        )
     return values.where(np.isfinite(values))
 
 
@@ -92,7 +102,9 @@ def default_y(results: pd.DataFrame) -> str:
 
     Where the expert is no better than random, returns say nothing, but the error does.
     """
-    logged = list(results.columns[results.columns.get_loc("step") + 1 :])
+    settings = setting_names(results)
+    logged = results.columns[results.columns.get_loc("step") + 1 :]
+    logged = [name for name in logged if name not in settings]
     theirs = [name for name in logged if re.search("return|reward", name, re.IGNORECASE)]
     theirs.sort(key=lambda name: not re.search("mean|average|avg", name, re.IGNORECASE))
     numeric = [name for name in logged if pd.api.types.is_numeric_dtype(results[name])]

@@ -80,7 +80,7 @@ class Comparison:
             if self.scale == "names":
                 axes.set_xlim(-0.5, len(names) - 0.5)
             style.dress(axes, x, y)
-        note = notes.describe_average(grouping, self.average, finals.notna())
+        note = notes.describe_average(grouping, self.average, finals.notna(), is_band=False)
         return [*notes.describe_final(results, self.average.last), *note]
 
     def _draw_line(

@@ -89,7 +89,7 @@ class Curves:
             for key, group in grouping.split(self.lines)
         ]
         has_value = grouping.runs.index.to_series().isin(traces.keys())
-        note = notes.describe_average(grouping, self.average, has_value)
+        note = notes.describe_average(grouping, self.average, has_value, is_band=True)
         note += _finish(axes, x, y, drawn)
         relabel_steps(axes, grouping.runs.agent)
         return note
@@ -116,7 +116,7 @@ def draw_error_split(
         if any(values.any() for _, values in traces.values()):  # exact data has no sampling error
             drawn.append(_draw_line(axes, traces, grouping, pen, average))
     has_value = grouping.runs.index.to_series().isin(logged)
-    note = notes.describe_average(grouping, average, has_value)
+    note = notes.describe_average(grouping, average, has_value, is_band=True)
     return note + _finish(axes, "step", "RMS error", drawn)
 
 

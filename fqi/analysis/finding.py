@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fqi.logger import PROGRESS_FILE
-from fqi.run_folder import PARAMS_FILE, RESULT_FILE, read_json, read_result
+from fqi.run_folder import AUTOMATIC, PARAMS_FILE, RESULT_FILE, read_json, read_params, read_result
 
 UNKNOWN = "unknown"  # the status of another logger's run, which does not record how it ended
 
@@ -81,13 +81,17 @@ def _read(name: str, folder: Path, files: set[str]) -> Run:
     params: dict[str, Any] = {}
     for file in (PARAMS_FILE, _VARIANT_FILE):
         if file in files:
-            if (content := read_json(folder / file)) is None:
+            content = read_params(folder) if file == PARAMS_FILE else read_json(folder / file)
+            if content is None:
                 raise ValueError(f"{folder / file} is damaged: it must hold one JSON object")
             params |= _flat(content, "")
     if _VARIANT_FILE not in files and any(params.keys() >= names for names in _OUR_SETTINGS):
         if RESULT_FILE in files and result["status"] == "unfinished":
             warnings.warn(f"{folder / RESULT_FILE} is damaged; the run is unfinished", stacklevel=4)
-        return Run(name, folder, params, result)
+        automatic = tuple(json.loads(params.pop(AUTOMATIC, "[]")))
+        return Run(name, folder, params, result, automatic)
+    if "source_digest" in result:  # or it would pass for another logger's run, and for finished
+        raise ValueError(f"{folder / PARAMS_FILE} is missing, or has lost settings")
     for ours, theirs in _OTHER_NAMES.items():
         found = [key for key in params if key.rpartition(".")[2] in theirs]
         if params.get(ours) is None and found:

@@ -1,9 +1,11 @@
 """Which runs differ only in their seed and environment, and how to tell the groups apart.
 
 Runs with different settings are never put together unless the caller pools those settings.
+A value that fqi chose follows from the environment and the other settings, so it sets no run apart.
 """
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,11 +16,13 @@ import pandas as pd
 from fqi.analysis.columns import check_name, setting_names
 from fqi.analysis.finding import UNKNOWN
 from fqi.analysis.statistics import Floats
-from fqi.run_folder import DIGEST_SUFFIX, MISHAPS
+from fqi.run_folder import AUTOMATIC, DIGEST_SUFFIX, MISHAPS
 
 Names = str | Sequence[str]
 
 FITTED, DEEP, OTHER = "fitted", "deep", "other"
+AUTO = "auto"  # the label of a value that fqi chose
+MAX_ENVS_APART = 24  # that get a panel each
 
 _OF_THE_ENV = ("discount", "horizon")  # unless they vary within one
 # These change no result: ours only add to the logs, and other loggers' name a single run.
@@ -26,6 +30,8 @@ _IDLE = re.compile(
     r"diagnostic|log_proj_qstar|snapshot_every|(.*\.)?"
     r"(seed|exp_name|exp_id|unique_id|uuid|log_dir)"
 )
+_FOLDERS = re.compile(r"^.*/(?=[^/]*\.(py:|\w+$))")
+_DIGEST_LETTERS = 6
 
 
 @dataclass(frozen=True)
@@ -35,9 +41,16 @@ class Grouping:
     The `named` settings were asked for. The `further` ones are needed to tell the runs apart.
     Runs with the same number in `twins` are one run that was asked for in different words, as with
     `--discount` at the MDP's own.
+
+    Where `runs` says AUTO, `used` has the value. `automatic` has a column for each setting that
+    fqi chose for any run, and is true for those runs. The `versioned` settings name something of
+    which the runs used more than one version.
     """
 
     runs: pd.DataFrame
+    used: pd.DataFrame
+    automatic: pd.DataFrame
+    versioned: list[str]
     settings: list[str]
     named: list[str]
     further: list[str]
@@ -93,7 +106,9 @@ class Grouping:
 
 def group_runs(results: pd.DataFrame, named: Names = (), pool: Names = ()) -> Grouping:
     """Group by the `named` columns, and by any other setting that differs and is not in `pool`."""
-    given = [name for name in setting_names(results) if not name.endswith(DIGEST_SUFFIX)]
+    names = setting_names(results)
+    digests = {name + DIGEST_SUFFIX for name in names}  # which become part of the setting's label
+    given = [name for name in names if name not in digests]
     named, pool = as_list(named), as_list(pool)
     derived = [name for name in named if name in results and name not in given]
     for name in (*named, *pool):
@@ -101,18 +116,27 @@ def group_runs(results: pd.DataFrame, named: Names = (), pool: Names = ()) -> Gr
     for name in derived:
         if (results.groupby("run")[name].nunique() > 1).any():
             raise ValueError(f"{name!r} changes within a run, so it is no setting to group by")
-    runs = label_runs(results, [*given, *derived])
+    first = _first_rows(results, names)
+    used = label_runs(first, [*given, *derived])
+    versioned = [name for name in given if _has_versions(first, name)]
     settings = [
-        name for name in given if name not in ("env", "agent") and not _IDLE.fullmatch(name)
+        name
+        for name in given
+        if name not in ("env", "agent") and (name in versioned or not _IDLE.fullmatch(name))
     ]
+    automatic = _automatic(first, used, settings)
+    runs = used.copy()
+    for name, is_automatic in automatic.items():
+        if not (name in named and is_automatic.all()):  # else its very values were asked for
+            runs[name] = _with_auto(used[name], is_automatic)
     pooled = [name for name in pool if name not in (*named, "env", "seed")]
     further: list[str] = []
     for name in ["agent", *settings]:
         known = [*named, *pooled, *further] + ["env"] * (name in _OF_THE_ENV)
         if _splits(runs, known, name):
             further.append(name)
-    twins = runs.groupby(["env", "agent", "seed", *settings]).ngroup()
-    return Grouping(runs, settings, named, further, pooled, twins)
+    twins = used.groupby(["env", "agent", "seed", *settings]).ngroup()
+    return Grouping(runs, used, automatic, versioned, settings, named, further, pooled, twins)
 
 
 def as_list(names: Names) -> list[str]:
@@ -142,6 +166,45 @@ def natural(label: str) -> list[str | float]:
     return [float(piece) if i % 2 else piece for i, piece in enumerate(pieces)]
 
 
+def _first_rows(results: pd.DataFrame, settings: Sequence[str]) -> pd.DataFrame:
+    """A row per run. Tables that were joined may have two different runs of one name."""
+    step = pd.to_numeric(results.step, errors="coerce")
+    starts = results[~(results.run.eq(results.run.shift()) & (step > step.shift())).to_numpy(bool)]
+    if not starts.run.is_unique:
+        starts = starts.drop_duplicates(["run", *settings])
+    if not starts.run.is_unique:
+        name = starts.run[starts.run.duplicated()].iloc[0]
+        raise ValueError(
+            f"two runs with different settings are named {name!r}; load a folder that holds both"
+        )
+    return starts
+
+
+def _automatic(first: pd.DataFrame, used: pd.DataFrame, settings: list[str]) -> pd.DataFrame:
+    """Which settings fqi chose for each run.
+
+    If it chose differently for runs that are otherwise the same, as two of its versions may, those
+    values count as given, so that the runs are not taken for seeds of one group.
+    """
+    lists = _as_texts(first[AUTOMATIC]) if AUTOMATIC in first else [""] * len(first)
+    chosen = [text.split() for text in lists]
+    names = [name for name in settings if name in set().union(*chosen)]
+    columns = {name: [name in listed for listed in chosen] for name in names}
+    automatic = pd.DataFrame(columns, used.index, dtype=bool)
+    if not names:
+        return automatic
+    asked = used[["env", "agent", *settings]].copy()
+    asked[names] = used[names].mask(automatic, AUTO)
+    cell = asked.groupby(list(asked)).ngroup()
+    return automatic & (used[names].groupby(cell).transform("nunique") == 1)
+
+
+def _with_auto(labels: pd.Series, is_automatic: pd.Series) -> pd.Series:
+    """One label for all that fqi chose. A value that another run was given stays as it is."""
+    is_unasked = is_automatic & ~labels.isin(labels[~is_automatic])
+    return labels.mask(is_unasked, AUTO) if labels[is_unasked].nunique() > 1 else labels
+
+
 def _mean(values: Sequence[Any]) -> Any:
     return sum(values) / len(values)
 
@@ -155,19 +218,41 @@ def _splits(runs: pd.DataFrame, known: list[str], name: str) -> bool:
 
 
 def _labels(first: pd.DataFrame, name: str) -> list[str]:
-    """A setting in each run. A file loses its folders, and gains its digest if it has a twin."""
-    labels = _as_texts(first[name]) if name in first else [""] * len(first)
+    """A setting in each run. A file loses its folders, unless they tell it from another.
+
+    Versions that nothing else tells apart gain the start of their digest, if they have one.
+    """
+    values = _as_texts(first[name]) if name in first else [""] * len(first)
     if name + DIGEST_SUFFIX not in first:
-        return labels
-    files = [
-        (re.sub(r"^.*/(?=[^/]*\.(py:|\w+$))", "", label) if digest else label, digest)
-        for label, digest in zip(labels, _as_texts(first[name + DIGEST_SUFFIX]), strict=True)
-    ]
-    versions = [label for label, _ in set(files)]
-    return [
-        f"{label}@{digest[:6]}" if digest and versions.count(label) > 1 else label
-        for label, digest in files
-    ]
+        return values
+    files = list(zip(values, _as_texts(first[name + DIGEST_SUFFIX]), strict=True))
+    spellings: defaultdict[str, defaultdict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
+    for path, digest in set(files):
+        spellings[_FOLDERS.sub("", path)][digest].add(path)
+    labels = {}
+    for short, versions in spellings.items():
+        paths = [path for spelled in versions.values() for path in spelled]
+        is_short_enough = len({digest[:_DIGEST_LETTERS] for digest in versions}) == len(versions)
+        for digest, spelled in versions.items():
+            for path in spelled:
+                if not digest:
+                    label = path
+                elif len(versions) == 1:
+                    label = short
+                elif len(set(paths)) == len(paths):
+                    label = min(spelled)
+                else:
+                    label = f"{short}@{digest[:_DIGEST_LETTERS] if is_short_enough else digest}"
+                labels[path, digest] = label
+    return [labels[file] for file in files]
+
+
+def _has_versions(first: pd.DataFrame, name: str) -> bool:
+    if name + DIGEST_SUFFIX not in first:
+        return False
+    files = set(zip(_as_texts(first[name]), _as_texts(first[name + DIGEST_SUFFIX]), strict=True))
+    versions = {(_FOLDERS.sub("", path), digest) for path, digest in files}
+    return len(versions) > len({short for short, _ in versions})
 
 
 def _as_texts(column: pd.Series) -> list[str]:

@@ -5,9 +5,10 @@ joined and parsed in one call, and are parsed one by one only if that goes wrong
 """
 
 import io
+import re
 import warnings
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -15,26 +16,28 @@ import pandas as pd
 
 _BATCH_FILES = 128  # bounds the text that is held at once
 _COUNTERS = ("step", "iteration", "itr", "epoch")
+_CLOCKS = re.compile(r"(env_?steps|time_?steps|env_?interacts)$", re.IGNORECASE)
 
 
 def read_logs(
-    paths: Sequence[Path], cut_off: Sequence[bool], columns: Collection[str] | None
+    paths: Mapping[int, Path], cut_off: Sequence[bool], columns: Collection[str] | None
 ) -> pd.DataFrame:
-    """The rows of all the files, in order, indexed by their file's place in `paths`.
+    """The rows of all the files, in order, indexed by their run's number, as `paths` is.
 
-    `step` comes first. A file without rows gets one of gaps. Where `cut_off` is true, the writer
-    may have died in mid-row. `columns` limits what is parsed.
+    `cut_off` says for each run whether its writer may have died in mid-row. A run without a path
+    or without rows gets one row of gaps. `step` comes first. `columns` limits what is parsed.
     """
     frames: list[pd.DataFrame] = []
-    for start in range(0, len(paths), _BATCH_FILES):
+    numbers = list(paths)
+    for start in range(0, len(numbers), _BATCH_FILES):
         batches: defaultdict[bytes, dict[int, list[bytes]]] = defaultdict(dict)
-        for i in range(start, min(start + _BATCH_FILES, len(paths))):
+        for i in numbers[start : start + _BATCH_FILES]:
             header, *rows = _lines(paths[i], cut_off=cut_off[i]) or [b""]
             if rows := [row for row in rows if row != header]:  # resuming may repeat it
                 batches[header][i] = rows
         for header, files in batches.items():
             frames += _parse_batch(header, files, paths, columns)
-    if blank := sorted(set(range(len(paths))).difference(*(f.index.unique() for f in frames))):
+    if blank := sorted(set(range(len(cut_off))).difference(*(f.index.unique() for f in frames))):
         frames.append(pd.DataFrame({"step": np.nan}, index=blank))
     return pd.concat(frames).sort_index(kind="stable")
 
@@ -56,12 +59,14 @@ def _lines(path: Path, *, cut_off: bool) -> list[bytes]:
 def _parse_batch(
     header: bytes,
     files: dict[int, list[bytes]],
-    paths: Sequence[Path],
+    paths: Mapping[int, Path],
     columns: Collection[str] | None,
 ) -> Iterator[pd.DataFrame]:
     owner = np.repeat(list(files), [len(rows) for rows in files.values()])
     try:
         frame = _parse([header, *(row for rows in files.values() for row in rows)], columns)
+        if len(files) == 1:
+            frame = _in_order(frame, paths[owner[0]])
     except ValueError as error:
         if len(files) == 1:
             reason = " ".join(str(error).split())
@@ -72,7 +77,8 @@ def _parse_batch(
             yield _with_steps(frame.set_axis(owner[: len(frame)]))
             return
         # One file's text would turn the others' numbers into text, and may span lines.
-        if len(frame) == len(owner) and all(map(pd.api.types.is_numeric_dtype, frame.dtypes)):
+        are_numbers = all(map(pd.api.types.is_numeric_dtype, frame.dtypes))
+        if len(frame) == len(owner) and are_numbers and _counts_up(frame, owner):
             yield _with_steps(frame.set_axis(owner))
             return
     for i, rows in files.items():
@@ -100,10 +106,47 @@ def _parse(lines: list[bytes], columns: Collection[str] | None) -> pd.DataFrame:
     return frame.rename(columns=str.strip)
 
 
-def _with_steps(frame: pd.DataFrame) -> pd.DataFrame:
-    """Put `step` first: the log's own count of iterations under any usual name, else its rows."""
+def _counter(frame: pd.DataFrame) -> str | None:
+    """The log's own count of iterations, under any usual name."""
     spelled = {name.lower(): name for name in frame} | {name: name for name in frame}
-    counter = next((spelled[name] for name in _COUNTERS if name in spelled), None)
+    return next((spelled[name] for name in _COUNTERS if name in spelled), None)
+
+
+def _clock(frame: pd.DataFrame) -> str | None:
+    """The column that says in which order the rows were written."""
+    return _counter(frame) or next(filter(_CLOCKS.search, frame.columns), None)
+
+
+def _counts_up(frame: pd.DataFrame, owner: np.ndarray) -> bool:
+    """Whether each file's rows are in order, so that `_in_order` would change nothing."""
+    if (clock := _clock(frame)) is None:
+        return True
+    counts = frame[clock].to_numpy(float)
+    falls = (np.diff(counts) < 0) & (np.diff(owner) == 0)
+    return not (falls.any() or np.isnan(counts).any())
+
+
+def _in_order(frame: pd.DataFrame, path: Path) -> pd.DataFrame:
+    """One file's rows with the run's end last, even if it was sorted or has a mean row."""
+    if (clock := _clock(frame)) is None:
+        return frame
+    counts = pd.to_numeric(frame[clock], errors="coerce")
+    if counts.isna().all():
+        return frame
+    if junk := counts.isna().sum():
+        warnings.warn(f"{path}: leaving out {junk} rows that have no {clock}", stacklevel=1)
+    frame = frame.assign(**{clock: counts})[counts.notna()]
+    counts = frame[clock]
+    if counts.is_unique and (counts % 1 == 0).all():
+        return frame.sort_values(clock)
+    if counts.iloc[-1] < counts.max():  # a run that resumed repeats some counts, but ends highest
+        raise ValueError(f"its last row has {clock} {counts.iloc[-1]:g}, after {counts.max():g}")
+    return frame
+
+
+def _with_steps(frame: pd.DataFrame) -> pd.DataFrame:
+    """Put `step` first: the log's own count of iterations, else that of its rows."""
+    counter = _counter(frame)
     steps = frame[counter] if counter else frame.groupby(level=0).cumcount()
     others = frame.drop(columns="step", errors="ignore")
     return pd.concat([steps.rename("step"), others], axis=1)

@@ -28,7 +28,9 @@ def count_runs(grouping: Grouping, has_value: pd.Series) -> list[str]:
     return clauses + [f"{missing} without a value"] * (missing > 0)
 
 
-def describe_average(grouping: Grouping, average: Average, has_value: pd.Series) -> list[str]:
+def describe_average(
+    grouping: Grouping, average: Average, has_value: pd.Series, *, is_band: bool
+) -> list[str]:
     """The clauses of a note that say what is averaged, and what could mislead."""
     runs, keys = grouping.runs, [name for name in grouping.keys if name != "env"]
     valued = runs[has_value[runs.index]]
@@ -38,7 +40,7 @@ def describe_average(grouping: Grouping, average: Average, has_value: pd.Series)
     apart = "env" in grouping.keys or runs.env.nunique() == 1
     if not (seeds > 1).any():
         clauses = ["one seed, so no interval"] * len(seeds[:1])
-    elif apart and seeds.max() <= MAX_VALUES_FOR_RANGE:
+    elif is_band and apart and seeds.max() <= MAX_VALUES_FOR_RANGE:
         clauses = [f"{name} and range over seeds"]
     else:
         clauses = [f"{name} and 95% interval"]

@@ -13,16 +13,17 @@ from matplotlib.lines import Line2D
 
 from fqi.analysis import style
 from fqi.analysis.aggregates import MEAN, Average
-from fqi.analysis.columns import check_name, default_y, has_values, setting_names
+from fqi.analysis.columns import check_name, default_y, has_values, numbers, setting_names
 from fqi.analysis.comparisons import Comparison
 from fqi.analysis.curves import Curves, check_error_split, draw_error_split, error_handles
-from fqi.analysis.grouping import Grouping, Names, as_list, group_runs
+from fqi.analysis.grouping import MAX_ENVS_APART, Grouping, Names, as_list, group_runs
 from fqi.analysis.scatter import Scatter
 
 KINDS = ("curves", "comparison", "scatter", "error_split")
 
 _WIDTH, _HEIGHT, _LEGEND_ROW, _LISTED_ROW = 3.25, 2.55, 0.135, 0.07  # inches
 _MAX_ERROR_PANELS = 36
+_NORMALISED = "returns_normalized"
 
 Panel = tuple[str, Grouping]
 
@@ -41,6 +42,7 @@ def draw_panels(
     `kind` is one of KINDS: by default a comparison if `x` is a setting, and else curves. Without
     `y`, each panel shows the best measure of success that its runs have. Without `by`, curves that
     are too many to tell apart are pooled into one per scheme or agent, and the figure says so.
+    So are more than 24 environments, each on its own scale unless `y` is normalised.
     """
     kind = kind or default_kind(results, x)
     _check(results, kind, y, x)
@@ -51,6 +53,10 @@ def draw_panels(
     grouping = group_runs(results, [*apart, *across, *by], pool)
     if kind == "error_split":
         return _draw_errors(results, grouping, average)
+    is_crowded = bool(apart) and grouping.runs.env.nunique() > MAX_ENVS_APART
+    if is_crowded:
+        apart = []
+        grouping = group_runs(results, [*across, *by], pool)
     if kind == "curves" and not asked:
         grouping = _thinned(grouping, by)
     lines = [name for name in grouping.keys if name not in (*apart, *across)]
@@ -65,10 +71,19 @@ def draw_panels(
     else:
         plan = Curves.plan(grouping, lines, average)
     panels = list(_panels(grouping, apart, by_kind=kind == "curves"))
+    if is_crowded:
+        panels = list(_of_many_envs(results, panels, y))
     figure, grid = _frame(panels, plan.handles(), height)
     for axes, (_, group) in zip(grid, panels, strict=True):
         rows = group.rows_of(results)
-        note = plan.draw(axes, rows, group, y or default_y(rows), x)
+        shown = y or default_y(rows)
+        is_scaled = is_crowded and kind != "scatter" and "normalized" not in shown
+        note = plan.draw(axes, _scaled(rows, group, shown) if is_scaled else rows, group, shown, x)
+        if is_scaled:
+            is_downwards = isinstance(plan, Comparison) and plan.downwards
+            label = (axes.xaxis if is_downwards else axes.yaxis).label
+            label.set_text(f"{label.get_text()}, scaled")
+            note.append("each env's values are divided by their largest size")
         style.add_footer(axes, [], note)
     return figure
 
@@ -99,7 +114,30 @@ def _methods(results: pd.DataFrame) -> list[str]:
 def _thinned(grouping: Grouping, by: list[str]) -> Grouping:
     if len(grouping.runs[[*by, *grouping.further]].drop_duplicates()) <= style.MAX_LINES:
         return grouping
-    return replace(grouping, further=[], pooled=[*grouping.pooled, *grouping.further])
+    kept = [name for name in grouping.further if name in grouping.versioned]
+    pooled = [name for name in grouping.further if name not in kept]
+    return replace(grouping, further=kept, pooled=[*grouping.pooled, *pooled])
+
+
+def _of_many_envs(results: pd.DataFrame, panels: Sequence[Panel], y: str | None) -> Iterator[Panel]:
+    """Unless `y` is given, environments without a normalised return get a panel of their own."""
+    is_split = y is None and _NORMALISED in results
+    normalised = results.run[results[_NORMALISED].notna()].unique() if is_split else []
+    for _, group in panels:
+        envs = group.runs.env
+        has_it = envs.isin(envs[envs.index.isin(normalised)])
+        for part in (has_it, ~has_it):
+            if (count := envs[part].nunique()) == 1:
+                yield envs[part].iloc[0], group.only(part)
+            elif count:
+                yield f"{count:,} environments, pooled", group.only(part)
+
+
+def _scaled(rows: pd.DataFrame, group: Grouping, y: str) -> pd.DataFrame:
+    """Or the environment with the largest rewards would be all that a mean shows."""
+    values = numbers(rows, y)
+    largest = values.abs().groupby(rows.run.map(group.runs.env).to_numpy()).transform("max")
+    return rows.assign(**{y: values / largest.mask(largest == 0, 1).to_numpy()})
 
 
 def _panels(grouping: Grouping, names: list[str], *, by_kind: bool) -> Iterator[Panel]:

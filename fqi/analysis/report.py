@@ -7,9 +7,18 @@ import pandas as pd
 from fqi.analysis.aggregates import Average, aggregate, final_values, paired_differences
 from fqi.analysis.columns import default_y, has_values, title
 from fqi.analysis.finding import Run
-from fqi.analysis.grouping import FITTED, Grouping, as_text, group_runs
+from fqi.analysis.grouping import (
+    AUTO,
+    FITTED,
+    MAX_ENVS_APART,
+    Grouping,
+    as_text,
+    group_runs,
+    natural,
+)
 from fqi.analysis.page import render_image, render_page, render_table
 from fqi.analysis.panels import draw_panels
+from fqi.analysis.style import name_group
 from fqi.analysis.summary import SCORE, read_scores
 from fqi.analysis.summary_tables import Table, summary_tables
 from fqi.run_folder import MISHAPS
@@ -31,7 +40,7 @@ def render_report(name: str, runs: Sequence[Run]) -> str:
         "Over environments": list(map(render_table, _pooled(comparable))),
         "The effect of each setting": list(map(render_table, _effects(comparable))),
         "Each group of seeds": list(map(render_table, summary_tables(results))),
-        "Diverged, failed and unfinished runs": [render_table(_mishaps(runs))],
+        "Diverged, failed, unfinished and damaged runs": [render_table(_mishaps(runs))],
         "Settings": [render_table(_settings(grouping))],
     }
     lead = f"{len(runs):,} run{'s' * (len(runs) > 1)}: {statuses}."
@@ -50,14 +59,15 @@ def _comparable(results: pd.DataFrame, grouping: Grouping) -> Iterator[_Comparab
     kinds = grouping.kinds()
     for kind in sorted(set(kinds)):
         score, normalised = SCORE if kind == FITTED else "returns_normalized", []
+        scored = set(results.run[results[score].notna()].unique()) if score in results else set()
         for (env,), group in grouping.only(kinds == kind).split(["env"]):
-            rows = group.rows_of(results)
-            if has_values(rows, score):
+            if not scored.isdisjoint(group.runs.index):
                 normalised += list(group.runs.index)
-            elif (y := default_y(rows)) != "step":
+            elif (y := default_y(rows := group.rows_of(results))) != "step":
                 yield _final_rows(rows, y), y, f"Final {title(y)}" + f" on {env}" * bool(env)
         if normalised:
-            envs = ", ".join(sorted(set(grouping.runs.env[normalised])))
+            names = sorted(set(grouping.runs.env[normalised]))
+            envs = ", ".join(names) if len(names) <= MAX_ENVS_APART else f"{len(names):,} envs"
             span = "over the last 50 iterations" if kind == FITTED else "in the last row"
             yield (
                 _final_rows(results[results.run.isin(normalised)], score),
@@ -93,24 +103,32 @@ def _pooled(comparable: Sequence[_Comparable]) -> Iterator[Table]:
 
 def _effects(comparable: Sequence[_Comparable]) -> Iterator[Table]:
     for rows, y, words in comparable:
-        among, found = group_runs(rows), []
+        among, found, left_out = group_runs(rows), [], []
         varying = ["agent"] * (among.runs.agent.nunique() > 1) + among.varying()
         for name in varying:
             base = _baseline(among.runs, name, [] if name == "agent" else varying)
-            gains = paired_differences(
-                rows, y, by=name, baseline=base, average=Average(pool=varying)
-            )
-            gains = gains[gains.pairs > 0]
-            change = [f"{as_text(value) or 'none'} − {base or 'none'}" for value in gains[name]]
-            cells = {"setting": name, "change": change, "difference": _intervals(gains)}
-            found.append(pd.DataFrame(cells, gains.index).join(gains[["pairs", *MISHAPS]]))
+            pool = [each for each in varying if each not in among.versioned]
+            gains = paired_differences(rows, y, by=name, baseline=base, average=Average(pool=pool))
+            keys = gains.iloc[:, : gains.columns.get_loc("value")].map(as_text)
+            change = [_change(labels, name, base) for labels in keys.to_dict("records")]
+            cells = pd.DataFrame({"setting": name, "change": change}, gains.index)
+            counts = gains[["pairs", "unpaired", *MISHAPS]]
+            found.append(cells.assign(difference=_intervals(gains)).join(counts)[gains.pairs > 0])
+            left_out += cells.join(gains.left_out)[gains.unpaired > 0].to_numpy().tolist()
         if any(len(part) for part in found):
             caption = (
                 f"{words}: the mean difference between two values of a setting, with its 95% "
-                "interval (their range, for up to 4 seeds on one environment). "
-                "A pair of runs has the same environment, seed and other settings."
+                "interval. A pair of runs has the same environment, seed and other chosen settings."
             )
             yield _from_frame(pd.concat([part for part in found if len(part)]), caption)
+        caption = f"{words}: the runs that each comparison leaves out."
+        yield Table(["setting", "change", "why, and which"], left_out, caption)
+
+
+def _change(labels: dict[str, str], name: str, base: str) -> str:
+    """Such as "huber − mse", and then the group, if the runs are in several."""
+    change = f"{labels.pop(name) or 'none'} − {base or 'none'}"
+    return f"{change}, with {name_group(labels)}" if labels else change
 
 
 def _baseline(runs: pd.DataFrame, name: str, varying: list[str]) -> str:
@@ -127,7 +145,8 @@ def _mishaps(runs: Sequence[Run]) -> Table:
         if run.result["status"] in MISHAPS
     ]
     caption = (
-        "Diverged runs count by their last values. Failed and unfinished ones are only in curves."
+        "Diverged runs count by their last values. Failed and unfinished ones are only in curves, "
+        "and damaged ones nowhere."
     )
     return Table(["status", "run", "error"], sorted(rows), caption)
 
@@ -135,7 +154,11 @@ def _mishaps(runs: Sequence[Run]) -> Table:
 def _settings(grouping: Grouping) -> Table:
     rows = []
     for name in ("env", "agent", *grouping.settings):
-        if values := [label for (label,), _ in grouping.split([name]) if label]:
+        values = sorted(set(grouping.runs[name]) - {""}, key=natural)
+        if name in grouping.automatic and AUTO in values:
+            used = sorted(set(grouping.used[name][grouping.runs[name] == AUTO]), key=natural)
+            values[values.index(AUTO)] = f"{AUTO} ({', '.join(used)})"
+        if values:
             rows.append([name, ", ".join(values)])
     return Table(["setting", "values"], rows, "")
 
@@ -152,6 +175,7 @@ def _intervals(estimates: pd.DataFrame) -> list[str]:
 
 def _from_frame(cells: pd.DataFrame, caption: str) -> Table:
     """Counts that are 0 throughout are left out."""
-    idle = [name for name in (*MISHAPS, "no_value") if name in cells and not cells[name].any()]
+    counts = (*MISHAPS, "no_value", "unpaired")
+    idle = [name for name in counts if name in cells and not cells[name].any()]
     cells = cells.drop(columns=idle)
     return Table(list(cells), cells.astype(str).to_numpy().tolist(), caption)

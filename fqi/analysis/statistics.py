@@ -5,6 +5,8 @@ seeds would give on these environments, not what other environments would. With 
 percentile interval is too narrow, above all if a few environments hold most of the variance. So it
 is widened to at least the value ± t times the bootstrap's standard error, where that error is
 corrected for the strata's sizes, and t has Welch and Satterthwaite's degrees of freedom.
+A mean needs no bootstrap over many strata, where it is as good as normal, nor of a few values,
+where that interval always is the wider.
 """
 
 import math
@@ -16,11 +18,12 @@ from numpy.typing import ArrayLike, NDArray
 
 Floats = NDArray[np.float64]
 
-# Up to this many values in one stratum, their range says more than an interval would.
+# Up to this many values in one stratum, a curve's band is their range: an interval would hide it.
 MAX_VALUES_FOR_RANGE = 4
 
 _CONFIDENCE, _RESAMPLES, _RESAMPLES_OF_A_BAND = 0.95, 9999, 1999
 _BATCH_NUMBERS = 10**7
+_MANY_STRATA = 24
 
 
 def _mean(*samples: Floats, axis: int = -1) -> Floats:
@@ -55,7 +58,12 @@ def estimate(values: ArrayLike, strata: ArrayLike, statistic: str = "mean") -> E
 
 
 def estimate_band(values: Floats, strata: ArrayLike, statistic: str) -> tuple[Floats, ...]:
-    """The value, low and high of `estimate` for each row of the (T, n) `values`."""
+    """The value, low and high of `estimate` for each row of the (T, n) `values`.
+
+    Of a few values in one stratum, low and high are their range.
+    """
+    if 1 < values.shape[-1] <= MAX_VALUES_FOR_RANGE and len(np.unique(strata)) == 1:
+        return STATISTICS[statistic](values), values.min(axis=-1), values.max(axis=-1)
     return _estimate(values, strata, statistic, _RESAMPLES_OF_A_BAND)
 
 
@@ -67,9 +75,16 @@ def _estimate(
     centre, sizes = STATISTICS[statistic](*samples), [sample.shape[-1] for sample in samples]
     if min(sizes) < 2:
         return centre, centre * np.nan, centre * np.nan
-    if len(sizes) == 1 and sizes[0] <= MAX_VALUES_FOR_RANGE:
-        return centre, values.min(axis=-1), values.max(axis=-1)
     from scipy import stats  # which takes a second, and a sweep of few seeds never needs
+
+    n = np.array(sizes)
+    variances = np.stack([sample.var(axis=-1, ddof=1) for sample in samples], -1) / n + 1e-300
+    shares = variances / variances.sum(axis=-1, keepdims=True)
+    freedom, shrinkage = 1 / (shares**2 / (n - 1)).sum(axis=-1), shares @ ((n - 1) / n)
+    t = stats.t.ppf((1 + _CONFIDENCE) / 2, freedom)
+    if statistic == "mean" and (len(sizes) > _MANY_STRATA or n.sum() <= MAX_VALUES_FOR_RANGE):
+        reach = t * np.sqrt(variances.sum(axis=-1)) / len(sizes)
+        return centre, centre - reach, centre + reach
 
     found = stats.bootstrap(
         samples,
@@ -81,10 +96,6 @@ def _estimate(
         method="percentile",
         random_state=np.random.default_rng(0),
     )
-    n = np.array(sizes)
-    variances = np.stack([sample.var(axis=-1, ddof=1) for sample in samples], -1) / n + 1e-300
-    shares = variances / variances.sum(axis=-1, keepdims=True)
-    freedom, shrinkage = 1 / (shares**2 / (n - 1)).sum(axis=-1), shares @ ((n - 1) / n)
-    reach = stats.t.ppf((1 + _CONFIDENCE) / 2, freedom) * found.standard_error / np.sqrt(shrinkage)
+    reach = t * found.standard_error / np.sqrt(shrinkage)
     low, high = found.confidence_interval
     return centre, np.minimum(low, centre - reach), np.maximum(high, centre + reach)

@@ -8,18 +8,18 @@ from tabulate import tabulate
 
 from fqi.analysis.aggregates import final_values
 from fqi.analysis.columns import default_y, has_values
-from fqi.analysis.grouping import DEEP, FITTED, OTHER, Grouping, group_runs, natural
+from fqi.analysis.grouping import DEEP, FITTED, MAX_ENVS_APART, OTHER, Grouping, group_runs, natural
 from fqi.analysis.summary import SCORE
 from fqi.run_folder import MISHAPS
 
-_ERROR = "max |Q - Q*|"
+_ERROR, _NORMALISED = "max |Q - Q*|", "normalised return"
 _METHODS = {FITTED: ["wscheme"], DEEP: ["agent"], OTHER: []}
 _SHOWN = {
-    FITTED: {SCORE: "normalised return", "q_error_max": _ERROR},
+    FITTED: {SCORE: _NORMALISED, "q_error_max": _ERROR},
     DEEP: {
         "returns": "return",
         "returns_eval": "greedy return",
-        "returns_normalized": "normalised return",
+        "returns_normalized": _NORMALISED,
         "q_error_max": _ERROR,
         "v_error_rms": "RMS error of V",
         "env_steps": "steps",
@@ -67,16 +67,40 @@ def summary_tables(results: pd.DataFrame, max_rows: int | None = None) -> Iterat
         others = [name for name in others if grouping.runs[name].nunique() > 1]
         notes = _DEEP_NOTES.items() if kind == DEEP else ()
         caption = "\n".join([_CAPTIONS[kind], *(x for name, x in notes if has_values(rows, name))])
-        if others and max_rows and grouping.runs.groupby(leading + others).ngroups > max_rows:
-            caption += f"\nEach row pools {', '.join(others)}; `fqi report` lists them apart."
-            others = []
         shown = _SHOWN.get(kind) or dict([(default_y(rows),) * 2])
         finals = {
             header: final_values(rows, column) if column in rows else pd.Series()
             for column, header in shown.items()
             if kind == FITTED or has_values(rows, column)
         }
-        yield _table(grouping, leading + others, finals, caption)
+        keys = leading + others
+        if max_rows:
+            keys = _fewer_keys(grouping, keys, others, finals, max_rows)
+        if "env" in leading and "env" not in keys:
+            finals = {_NORMALISED: finals[_NORMALISED]}  # the others have no common scale
+            caption += "\nBrackets hold the range over environments, which count the same."
+        elif grouping.runs.seed.nunique() > 1:
+            caption += "\nBrackets hold the range over seeds."
+        if pooled := [name for name in leading + others if name not in keys]:
+            caption += f"\nEach row pools {', '.join(pooled)}; `fqi report` lists them apart."
+        yield _table(grouping, keys, finals, caption)
+
+
+def _fewer_keys(
+    grouping: Grouping,
+    keys: list[str],
+    others: list[str],
+    finals: dict[str, pd.Series],
+    max_rows: int,
+) -> list[str]:
+    """While the rows are too many, pool many environments, and then the `others`, bar versions."""
+    runs = grouping.runs
+    can_pool_envs = runs.env.nunique() > MAX_ENVS_APART and _NORMALISED in finals
+    unversioned = [name for name in others if name not in (*grouping.versioned, "agent")]
+    for pooled in (["env"] if can_pool_envs else [], unversioned):
+        if keys and runs.groupby(keys).ngroups > max_rows:
+            keys = [name for name in keys if name not in pooled]
+    return keys
 
 
 def _table(
@@ -85,14 +109,21 @@ def _table(
     runs = grouping.runs
     cell = runs.groupby(keys).ngroup() if keys else pd.Series(0, runs.index)
     columns = {name: runs[name].groupby(cell).first() for name in keys}
+    pools_envs = "env" not in keys and runs.env.nunique() > 1
+    if pools_envs:
+        columns["envs"] = runs.env.groupby(cell).nunique()
     columns["seeds"] = runs.seed.groupby(cell).nunique()
     if not columns["seeds"].equals(sizes := cell.groupby(cell).size()):
         columns["runs"] = sizes
     for header, values in finals.items():
-        keyed = [cell, runs.seed, grouping.twins[runs.index]]
+        keyed = [cell, runs.env, runs.seed, grouping.twins[runs.index]]
         once = values.reindex(runs.index).astype(float).groupby(keyed).mean()
-        by_seed = once.groupby(level=[0, 1]).mean()
-        spread = by_seed.groupby(level=0).agg(["mean", "min", "max", "count"])
+        units = once.groupby(level=[0, 1, 2]).mean()
+        if pools_envs:
+            units = units.groupby(level=[0, 1]).mean()
+            if (lacking := units.isna().groupby(level=0).sum()).any():
+                columns["envs without a value"] = lacking
+        spread = units.groupby(level=0).agg(["mean", "min", "max", "count"])
         columns[header] = pd.Series([_format(header, *row) for row in spread.to_numpy()])
     for status in MISHAPS:
         if (hit := runs.status == status).any():
@@ -105,5 +136,5 @@ def _table(
 def _format(header: str, mean: float, low: float, high: float, count: int) -> str:
     if header in (_ERROR, "steps"):
         return format(mean, ".3g" if header == _ERROR else ",.0f")
-    digits = "z.2f" if header == "normalised return" else ".4g"
+    digits = "z.2f" if header == _NORMALISED else ".4g"
     return f"{mean:{digits}}" + f" ({low:{digits}} to {high:{digits}})" * bool(count > 1)

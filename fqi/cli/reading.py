@@ -43,7 +43,7 @@ def chosen_runs(flags: argparse.Namespace) -> list[Run]:
 
 def _meeting(condition: str, runs: list[Run]) -> list[Run]:
     from fqi.analysis.columns import check_name
-    from fqi.analysis.grouping import label_runs, natural
+    from fqi.analysis.grouping import AUTO, label_runs, natural
 
     name, equals, listed = condition.partition("=")
     if not equals:
@@ -57,6 +57,9 @@ def _meeting(condition: str, runs: list[Run]) -> list[Run]:
     spellings = [
         {_canonical(a or "none"), _canonical(b)} for a, b in zip(labels, typed, strict=True)
     ]
+    for run, names in zip(runs, spellings, strict=True):
+        if name in run.automatic:
+            names.add(AUTO)
     known = set().union(*spellings)
     wanted = [listed] if _canonical(listed) in known else re.split(r",(?![^(\[]*[)\]])", listed)
     for value in wanted:

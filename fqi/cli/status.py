@@ -1,4 +1,4 @@
-"""Show which runs in a folder are finished, diverged, failed, unfinished or running."""
+"""Show which runs in a folder are finished, diverged, failed, unfinished, running or damaged."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence

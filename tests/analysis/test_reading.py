@@ -1,3 +1,4 @@
+import contextlib
 import json
 import math
 import subprocess
@@ -24,7 +25,7 @@ def test_many_files_read_together_are_what_each_is_alone(tmp_path):
     results = fqi.load_results(tmp_path)
     alone = pd.concat(map(pd.read_csv, sorted(tmp_path.glob("*/progress.csv"))), ignore_index=True)
     pd.testing.assert_frame_equal(results[list(alone)], alone)
-    assert list(results)[:6] == ["run", "status", "env", "wscheme", "seed", "step"]
+    assert " ".join(list(results)[:8]) == "run status env wscheme seed automatic settings step"
     assert list(results.seed) == [int(run[3:]) for run in results.run]
 
 
@@ -52,6 +53,8 @@ def test_an_rllab_tree(tmp_path):
         "algo.lr": 0.1,
         "algo.sizes": "[8, 8]",
         "env": "Hopper",
+        "automatic": "",
+        "settings": '["seed", "algo.lr", "algo.sizes", "env"]',
         "step": 2,
         "Iteration": 2,
         "MaxReturn": 99,
@@ -86,13 +89,48 @@ def test_other_loggers_habits(tmp_path, text, steps):
 def test_a_log_in_another_form_is_not_misread(tmp_path, text, message):
     (tmp_path / "progress.csv").write_text(text)
     with pytest.warns(UserWarning, match=f"progress.csv: .*{message}"):
-        assert list(fqi.load_results(tmp_path)) == ["run", "status", "folder", "step"]
+        assert list(fqi.load_results(tmp_path))[-1] == "step"
 
 
-def test_stray_text_in_a_column_is_pointed_out_when_it_is_used(tmp_path):
+def test_stray_text_in_a_column_is_refused_when_it_is_used(tmp_path):
     write_run(tmp_path, [1, "1,200"])
-    with pytest.warns(UserWarning, match="text such as '1,200' in run run000 counts as a gap"):
-        assert analysis.aggregate(fqi.load_results(tmp_path), "returns_normalized").value[0] == 1
+    with pytest.raises(ValueError, match="among its numbers, such as '1,200' in run run000"):
+        analysis.aggregate(fqi.load_results(tmp_path), "returns_normalized")
+
+
+@pytest.mark.parametrize("clock", ["Epoch", "time/total_timesteps"])
+@pytest.mark.parametrize(
+    ("rows", "final", "message"),
+    [
+        ("2,9 0,1 1,5", 9, None),  # sorted
+        ("0,1 1,5 1,4 0,1 1,5 2,9", 9, None),  # resumed
+        ("0,1 1,5 2,9 mean,5", 9, "leaving out 1 rows that have no"),
+        ("0,1 1,5 2,9 ,5", 9, "leaving out 1 rows that have no"),
+        ("0,1 1,5 2,9 1.0,5", math.nan, "its last row has .* 1, after 2"),
+        ("0,1 1,5 0.5,3", math.nan, "its last row has .* 0.5, after 1"),
+    ],
+)
+def test_a_final_value_is_from_the_end_of_another_loggers_run(
+    tmp_path, clock, rows, final, message
+):
+    for name, lines in (("a", rows.split()), ("b", ["0,2", "1,3"])):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "progress.csv").write_text("\n".join([f"{clock},x", *lines, ""]))
+    with pytest.warns(UserWarning, match=message) if message else contextlib.nullcontext():
+        results = fqi.load_results(tmp_path)
+    assert_array_equal(analysis.aggregate(results, "x").value, [final, 3])
+
+
+def test_joined_tables_keep_their_settings_apart(tmp_path):
+    write_deep(tmp_path / "first", [0, 1], agent="a2c").rename(tmp_path / "first/a2c")
+    for score, double in ((2, False), (4, True)):
+        write_deep(tmp_path / "second", [0, score], double=double)
+    first, second = (fqi.load_results(tmp_path / name) for name in ("first", "second"))
+    joined = pd.concat([first, second])
+    assert list(analysis.aggregate(joined, "returns").value) == [1, 2, 4]
+    write_deep(tmp_path / "third", [0, 9], double=True)
+    with pytest.raises(ValueError, match="two runs with different settings are named 'run000'"):
+        analysis.aggregate(pd.concat([second, fqi.load_results(tmp_path / "third")]), "returns")
 
 
 def test_a_deep_run_counts_its_rows(tmp_path):

@@ -64,12 +64,22 @@ def test_two_environments_give_welchs_interval_and_count_the_same():
 
 @pytest.mark.parametrize("statistic", ["mean", "iqm"])
 @pytest.mark.parametrize("count", [2, 3, 4])
-def test_with_few_seeds_the_interval_is_their_range(count, statistic):
+def test_with_few_seeds_only_a_curves_band_is_their_range(count, statistic):
     values = np.random.default_rng(0).normal(size=count)
     found = estimate(values, [0] * count, statistic)
     band = np.ravel(estimate_band(values[None], [0] * count, statistic))
-    assert_allclose([found.value, found.low, found.high], band)
-    assert_allclose(band[1:], [values.min(), values.max()])
+    assert_allclose(band, [found.value, values.min(), values.max()])
+    low, high = stats.ttest_1samp(values, 0).confidence_interval()
+    assert found.high - found.low == pytest.approx(
+        high - low, rel=1e-9 if statistic == "mean" else 0.3
+    )
+
+
+def test_a_mean_over_many_environments_covers_the_truth_19_times_in_20():
+    spreads = np.tile(np.random.default_rng(0).lognormal(size=30), 3)
+    experiments = np.random.default_rng(1).normal(0, spreads, size=(4000, 90))
+    _, low, high = estimate_band(experiments, np.arange(90) % 30, "mean")
+    assert 0.93 <= np.mean((low < 0) & (high > 0)) <= 0.97
 
 
 def test_the_unit_is_the_run_and_none_is_dropped(tmp_path):
@@ -79,9 +89,10 @@ def test_the_unit_is_the_run_and_none_is_dropped(tmp_path):
     write_run(tmp_path, [], "failed", seed=3)
     write_run(tmp_path, [9], None, seed=4)
     results = fqi.load_results(tmp_path)
-    counts = {"runs": 5, "no_value": 3, "diverged": 1, "failed": 2, "unfinished": 1}
-    expected = {"value": 0.7, "low": 0.4, "high": 1} | counts
-    assert aggregate(results, Y).iloc[0].to_dict() == pytest.approx(expected)
+    counts = {"runs": 5, "no_value": 3, "diverged": 1, "failed": 2, "unfinished": 1, "damaged": 0}
+    reach = 12.706 * 0.3  # Student's t of one degree, and the standard error
+    expected = {"value": 0.7, "low": 0.7 - reach, "high": 0.7 + reach} | counts
+    assert aggregate(results, Y).iloc[0].to_dict() == pytest.approx(expected, rel=1e-4)
     assert aggregate(results, Y, average=Average(last=2)).value[0] == pytest.approx(1.2 / 2)
 
 

@@ -150,7 +150,7 @@ def test_a_report_of_fqi_deep_and_other_runs():
     assert fqi("report mixed") == 0
     page = Page("mixed/report.html")
     assert "13 runs: 8 finished, 2 unknown, 1 diverged, 1 failed, 1 unfinished." in page.text
-    assert ["agent", "dqn − a2c", "25.000 (20.000 to 30.000)", "2"] in page.rows
+    assert ["agent", "dqn − a2c", "25.000 (-38.531 to 88.531)", "2"] in page.rows
     assert ["Hopper", "2", "7.5 (7 to 8)"] in page.rows
     assert len(page.sources) == 2
 

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from fqi.analysis import style
-from fqi.analysis.grouping import group_runs
+from fqi.analysis.grouping import group_runs, label_runs
 
 _PANEL_INCHES = 2.6, 2.0
 _TITLES = {
@@ -42,7 +42,8 @@ def mean_and_std(table: pd.DataFrame, column: str) -> pd.DataFrame:
 def draw_probes(table: pd.DataFrame, settings: Mapping[str, Mapping[str, Any]]) -> Figure:
     """A panel per column. Runs share a line if their `settings` differ only in the seed."""
     runs = pd.DataFrame([{"run": run, "status": "finished", **x} for run, x in settings.items()])
-    grouping = group_runs(runs.assign(step=0), ["env"] * (runs.env.nunique() > 1))
+    runs = runs.assign(step=0)
+    grouping = group_runs(runs, ["env"] if label_runs(runs, []).env.nunique() > 1 else [])
     pens = style.choose_pens(grouping, grouping.keys)
     shown = [name for name in _TITLES if name in table]
     rows = math.ceil(len(shown) / 3)

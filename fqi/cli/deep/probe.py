@@ -10,6 +10,7 @@ from fqi.cli.deep.tool import SEVERAL, add_file, add_states, changes, outputs, t
 from fqi.cli.flags import Parser, number
 from fqi.cli.outputs import begins_with
 from fqi.files import replacing, spreadsheet_text
+from fqi.run_folder import AUTOMATIC, DIGEST_SUFFIX, read_params
 
 if TYPE_CHECKING:
     from fqi.deep.examining.actors import Actor
@@ -42,7 +43,7 @@ def main(arguments: Sequence[str]) -> int:
     if asked.gif:
         _film(actor, vae, asked.gif)
     if paths.keys() != {"gif"}:
-        settings = {run: {"agent": x.plan.agent.name, **x.plan.values} for run, x in best.items()}
+        settings = {run: _settings(run, actor) for run, actor in best.items()}
         _write({run: _rows(run, vae, asked) for run in runs}, settings, asked)
     for path in paths.values():
         print(f"Wrote {path}")
@@ -58,6 +59,14 @@ def _parser() -> Parser:
     add("--episodes", type=number, default=10, metavar="N", help="for each checkpoint [10]")
     add_states(parser, "to which a VAE is fitted that says how familiar a state is", required=False)
     return parser
+
+
+def _settings(run: Path, actor: "Actor") -> dict[str, Any]:
+    """With the run's digests, so that two versions of an agent or an MDP get two lines."""
+    recorded = (read_params(run) if run.is_dir() else None) or {}
+    digests = {name: x for name, x in recorded.items() if name.endswith(DIGEST_SUFFIX)}
+    automatic = {AUTOMATIC: " ".join(recorded.get(AUTOMATIC, ()))}
+    return {"agent": actor.plan.agent.name, **actor.plan.values, **digests, **automatic}
 
 
 def _film(actor: "Actor", vae: "VAE | None", path: Path) -> None:

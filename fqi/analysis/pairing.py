@@ -1,0 +1,114 @@
+"""Each run's partner at a baseline, and the reason why a run has none.
+
+Two runs agree on a setting if its values are equal, or if fqi chose both. So the backend that
+follows from a loss, or the optimiser that follows from an architecture, keeps no runs apart.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from fqi.analysis.grouping import Grouping
+from fqi.run_folder import CUT_SHORT, DAMAGED
+
+_MAX_NAMED = 20  # runs for each reason
+
+
+@dataclass(frozen=True)
+class Matcher:
+    """Compares runs on the settings `names`. `codes` and `automatic` are (runs, names)."""
+
+    runs: pd.Index
+    names: list[str]
+    codes: np.ndarray
+    automatic: np.ndarray
+
+    @classmethod
+    def on(cls, grouping: Grouping, names: list[str]) -> "Matcher":
+        codes = np.column_stack([grouping.used[name].factorize()[0] for name in names])
+        automatic = grouping.automatic.reindex(columns=names, fill_value=False).to_numpy(bool)
+        return cls(grouping.used.index, names, codes, automatic)
+
+    def partners(self, runs: pd.Index, among: pd.Index) -> dict[str, list[str]]:
+        """For each of `runs`, those `among` that agree with it and have the most equal values."""
+        chosen = self.codes[:, ~self.automatic.any(axis=0)]
+        cells = defaultdict(list)
+        for i in self.runs.get_indexer(among):
+            cells[chosen[i].tobytes()].append(i)
+        found = {}
+        for run, i in zip(runs, self.runs.get_indexer(runs), strict=True):
+            near = np.array(cells[chosen[i].tobytes()], dtype=int)
+            near = near[~self._disagree(i, near).any(axis=1)]
+            equal = (self.codes[near] == self.codes[i]).sum(axis=1)
+            found[run] = self.runs[near[equal == equal.max(initial=0)]].tolist()
+        return found
+
+    def differences(self, runs: Sequence[str], among: pd.Index) -> dict[str, str]:
+        """For each of `runs`, the settings in which the nearest `among` disagrees with it."""
+        others, found = self.runs.get_indexer(among), {}
+        for run, i in zip(runs, self.runs.get_indexer(runs), strict=True):
+            disagree = self._disagree(i, others)
+            nearest = disagree[disagree.sum(axis=1).argmin()]
+            found[run] = ", ".join(self.names[column] for column in np.flatnonzero(nearest))
+        return found
+
+    def _disagree(self, run: int, others: np.ndarray) -> np.ndarray:
+        both_automatic = self.automatic[others] & self.automatic[run]
+        return np.asarray((self.codes[others] != self.codes[run]) & ~both_automatic)
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """`gains` has a value for each run with a partner, and `left_out` a reason for each other."""
+
+    gains: pd.Series
+    partners: set[str]
+    left_out: dict[str, str]
+
+
+def pair_runs(
+    matcher: Matcher, runs: pd.Index, baseline: pd.Index, finals: pd.Series, statuses: pd.Series
+) -> Pairs:
+    """Each run's final value minus its partners'. `left_out` covers the baseline's runs too."""
+    partners, values = matcher.partners(runs, baseline), finals.dropna().to_dict()
+    gains, used = {}, set[str]()
+    for run, found in partners.items():
+        valued = [partner for partner in found if partner in values]
+        if run in values and valued:
+            gains[run] = values[run] - sum(values[partner] for partner in valued) / len(valued)
+            used.update(valued)
+
+    matched = {partner for found in partners.values() for partner in found}
+    alone = matcher.differences([run for run in runs if not partners[run]], baseline)
+    alone |= matcher.differences([run for run in baseline if run not in matched], runs)
+    left_out = {}
+    for run in (*runs, *baseline):
+        if run in gains or run in used:
+            continue
+        if run not in values:
+            is_cut_short = statuses[run] in (*CUT_SHORT, DAMAGED)
+            left_out[run] = statuses[run] if is_cut_short else "no final value"
+        elif run not in alone:
+            left_out[run] = "its partner has no final value"
+        elif alone[run]:
+            left_out[run] = f"no partner, as the nearest run differs in {alone[run]}"
+        else:
+            left_out[run] = "its partner has a closer match"
+    return Pairs(pd.Series(gains, dtype=float), matched, left_out)
+
+
+def describe_left_out(left_out: Mapping[str, str]) -> str:
+    """Each reason, with its runs."""
+    by_reason = defaultdict(list)
+    for run, reason in left_out.items():
+        by_reason[reason].append(run)
+    clauses = []
+    for reason, runs in by_reason.items():
+        clause = f"{reason}: {', '.join(runs[:_MAX_NAMED])}"
+        if len(runs) > _MAX_NAMED:
+            clause += f" and {len(runs) - _MAX_NAMED:,} more"
+        clauses.append(clause)
+    return "; ".join(clauses)
