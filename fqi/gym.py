@@ -8,7 +8,7 @@ from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 from numpy.typing import NDArray
 
-from fqi.checks import plain_array, unknown_name
+from fqi.checks import Interval, plain_array, unknown_name
 from fqi.envs import ENVIRONMENTS, Source, load_mdp
 from fqi.envs.rendering import Painter
 from fqi.mdp.transitions import END
@@ -18,6 +18,18 @@ __all__ = ["MDPEnv"]
 _ENTRY_POINT = "fqi.gym:MDPEnv"
 _OBSERVATIONS = ("state", "features")
 _FRAMES_PER_SECOND = 8
+_REWARDS = Interval(-(10**12), 10**12)
+
+
+class _Actions(spaces.Discrete):
+    """Samples among the actions that the environment's state allows."""
+
+    mask: NDArray[np.int8] | None = None
+
+    def sample(self, mask: Any = None, *more: Any, **named: Any) -> Any:
+        if mask is None and not (more or named):
+            mask = self.mask
+        return super().sample(mask, *more, **named)
 
 
 class MDPEnv(gymnasium.Env[Any, int]):
@@ -25,8 +37,11 @@ class MDPEnv(gymnasium.Env[Any, int]):
 
     An `observation` is the "state" as a number, or its "features"; by default the features, unless
     they are one-hot. A step pays the drawn outcome's reward, and the horizon truncates. An episode
-    that ends does so in the state of its last action. The first allowed action takes the place of
-    a forbidden one, and `info["action_mask"]` tells which those are.
+    that ends does so in the state of its last action.
+
+    `info["action_mask"]` tells which actions are allowed, and `action_space.sample()` draws one of
+    them. A forbidden action raises a ValueError. For a learner that knows no masks, give
+    `forbidden_reward`: such an action then pays that, and leaves the state as it is.
     """
 
     metadata: dict[str, Any] = {  # noqa: RUF012
@@ -35,7 +50,12 @@ class MDPEnv(gymnasium.Env[Any, int]):
     }
 
     def __init__(
-        self, source: Source, *, observation: str | None = None, render_mode: str | None = None
+        self,
+        source: Source,
+        *,
+        observation: str | None = None,
+        render_mode: str | None = None,
+        forbidden_reward: float | None = None,
     ) -> None:
         self.mdp = mdp = load_mdp(source)
         if observation is None:
@@ -45,15 +65,24 @@ class MDPEnv(gymnasium.Env[Any, int]):
         if render_mode not in (None, "rgb_array"):
             raise unknown_name("render_mode", str(render_mode), ["rgb_array"])
         self.render_mode = render_mode
+        if forbidden_reward is not None:
+            forbidden_reward = _REWARDS.number("forbidden_reward", forbidden_reward)
+        self._forbidden_reward = forbidden_reward
+        self._forbids = forbidden_reward is None and not mdp.allowed.all()
         # With a spec, Gymnasium can make more of this environment, as its checker does.
-        options = {"source": mdp, "observation": observation, "render_mode": render_mode}
+        options: dict[str, Any] = {
+            "source": mdp,
+            "observation": observation,
+            "render_mode": render_mode,
+        }
+        options["forbidden_reward"] = forbidden_reward
         self.spec = EnvSpec("fqi/mdp-v0", _ENTRY_POINT, kwargs=options)
         self._painter = Painter(mdp) if render_mode else None
         if mdp.grid_shape is None:
             self.metadata = self.metadata | {"render_modes": []}
         self._shows_features = observation == "features"
         self.observation_space = self._observation_space()
-        self.action_space = spaces.Discrete(mdp.num_actions)  # type: ignore[assignment]
+        self.action_space = _Actions(mdp.num_actions)  # type: ignore[assignment]
         self._starts = np.cumsum(mdp.initial)
         self._state, self._steps_left = -1, 0
 
@@ -72,14 +101,14 @@ class MDPEnv(gymnasium.Env[Any, int]):
         if chosen.ndim or chosen.dtype.kind not in "biu" or not 0 <= int(chosen) < mdp.num_actions:
             last = mdp.num_actions - 1
             raise ValueError(f"action must be from 0 to {last}, not {chosen.tolist()!r:.200}")
-        allowed = mdp.allowed[self._state]
-        taken = int(chosen) if allowed[int(chosen)] else int(allowed.argmax())
-        pair = self._state * mdp.num_actions + taken
+        pair = self._state * mdp.num_actions + int(chosen)
+        if not mdp.allowed.flat[pair]:
+            return self._forbidden_step(pair)
         first, end = rows.row_start[pair : pair + 2]
         outcome = first + self._draw(np.append(rows.prob[first:end], rows.end_prob[pair]).cumsum())
         terminated = bool(outcome == end)
         successor = END if terminated else int(rows.successor[outcome])
-        reward = float(mdp._draw_rewards(self._state, taken, successor, self.np_random))
+        reward = float(mdp._draw_rewards(self._state, int(chosen), successor, self.np_random))
         if not terminated:
             self._state = successor
         self._steps_left = 0 if terminated else self._steps_left - 1
@@ -90,6 +119,16 @@ class MDPEnv(gymnasium.Env[Any, int]):
         if self._state < 0:
             raise gymnasium.error.ResetNeeded("there is nothing to draw yet; call reset()")
         return self._painter.frame(self._state) if self._painter else None
+
+    def _forbidden_step(self, pair: int) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        if self._forbidden_reward is None:
+            raise ValueError(
+                f"{self.mdp._place(pair)} is forbidden; choose among info['action_mask'], "
+                "or make the MDPEnv with a forbidden_reward"
+            )
+        self._steps_left -= 1
+        truncated = not self._steps_left
+        return self._observation(), self._forbidden_reward, False, truncated, self._info()
 
     def _draw(self, cumulative: NDArray[np.float64]) -> int:
         """An index, never one of probability 0."""
@@ -112,7 +151,10 @@ class MDPEnv(gymnasium.Env[Any, int]):
         return self.mdp.features[self._state].copy()
 
     def _info(self) -> dict[str, Any]:
-        return {"state": self._state, "action_mask": self.mdp.allowed[self._state].astype(np.int8)}
+        mask = self.mdp.allowed[self._state].astype(np.int8)
+        if self._forbids:
+            self.action_space.mask = mask.copy()  # type: ignore[attr-defined]
+        return {"state": self._state, "action_mask": mask}
 
 
 for _name in ENVIRONMENTS.builtins:

@@ -25,7 +25,7 @@ def test_the_suite_is_registered_and_passes_the_checker(name):
 @pytest.mark.parametrize("observation", ["state", "features"])
 @given(problem=problems())
 def test_any_mdp_passes_the_checker(problem, observation):
-    check_env(MDPEnv(problem.mdp(), observation=observation))
+    check_env(MDPEnv(problem.mdp(), observation=observation, forbidden_reward=-1))
 
 
 @pytest.mark.parametrize(
@@ -72,13 +72,28 @@ def test_an_ending_terminates_and_the_horizon_truncates():
             env.step(0)
 
 
-def test_a_forbidden_action_is_masked_and_replaced():
+def test_a_forbidden_action_is_masked_and_refused():
     env = MDPEnv(one_state([-np.inf, 2, 3]))
     assert_array_equal(env.reset()[1]["action_mask"], [0, 1, 1])
-    assert [env.step(action)[1] for action in range(3)] == [2, 2, 3]
+    with pytest.raises(ValueError, match="state 0, action 0 is forbidden; choose among"):
+        env.step(0)
+    assert [env.step(action)[1] for action in (1, 2)] == [2, 3]
+    env.action_space.seed(0)
+    assert {env.action_space.sample() for _ in range(50)} == {1, 2}
+    assert env.action_space.sample(np.int8([1, 0, 0])) == 0
     for action in (-1, 3, 0.5):
         with pytest.raises(ValueError, match="action must be from 0 to 2"):
             env.step(action)
+
+
+def test_a_forbidden_action_can_be_given_a_price():
+    rows = [(0, 1, 1, 1), (1, 0, 0, 1)]
+    mdp = from_rows(rows, [[-np.inf, 1], [2, -np.inf]], initial=[1, 0], horizon=3)
+    env = MDPEnv(mdp, forbidden_reward=-9)
+    check_env(env)
+    env.reset()
+    steps = [env.step(action)[:4] for action in (0, 1, 1)]
+    assert steps == [(0, -9, False, False), (1, 1, False, False), (1, -9, False, True)]
 
 
 def test_a_frame_shows_each_cell_and_the_agent(tmp_path):

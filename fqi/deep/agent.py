@@ -22,7 +22,10 @@ class Agent(Protocol):
     """A class that is built as Agent(ctx). See docs/deep/own-agent.md."""
 
     def act(self, observations: Array, *, greedy: bool = False) -> Array:
-        """An action for each row. A greedy call takes any number of rows, and changes nothing."""
+        """An action for each row. A greedy call takes any number of rows, and changes nothing.
+
+        Where actions can be forbidden, an `act` that has a parameter `allowed` gets their mask.
+        """
 
     def learn(self, step: Step) -> None:
         """Take in what the last actions led to."""

@@ -1,5 +1,6 @@
 """The layers between observations and an agent's heads."""
 
+import copy
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,6 +12,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from fqi.deep.envs.problems import Problem
+from fqi.deep.envs.translating import Translation
 from fqi.networks import NatureConvolutions, StateLinear
 from fqi.registry import Part, Registry
 from fqi.widths import check_arch_name, check_size, parse_widths
@@ -42,14 +44,17 @@ def make_body(arch: Arch, problem: Problem, linear: Linear) -> tuple[nn.Module, 
     if arch == "cnn":
         if not problem.has_images:
             raise ValueError(f"arch 'cnn' needs images of bytes, at least 36 x 36, not {space}")
-        first = NatureConvolutions(space.shape or (), stacked=problem.has_stacks)
+        first = _Convolutions(problem)
         layers, widths = [first], [first.out_features, _CNN_WIDTH]
     elif isinstance(space, spaces.Discrete):
         widths = [int(space.n), *(parse_widths(arch) or ())]
         check_size(arch, widths)
         layers = [StateLinear(widths.pop(0), widths[0]), nn.ReLU()]
     else:
-        layers, widths = [_Flat()], [math.prod(space.shape or ()), *(parse_widths(arch) or ())]
+        layers, widths = (
+            [Flat(problem)],
+            [math.prod(space.shape or ()), *(parse_widths(arch) or ())],
+        )
     check_size(arch, widths)
     for inputs, outputs in pairwise(widths):
         layers += [linear(inputs, outputs), nn.ReLU()]
@@ -59,23 +64,58 @@ def make_body(arch: Arch, problem: Problem, linear: Linear) -> tuple[nn.Module, 
 def make_row_body(arch: Arch, problem: Problem, size: int) -> tuple[nn.Module, int]:
     """The same for rows of floats that an agent puts together, such as a state and an action."""
     rows = spaces.Box(-np.inf, np.inf, (size,))
-    return make_body(arch, replace(problem, observation_space=rows), nn.Linear)
+    as_they_are = Translation(rows, problem.action_space)
+    problem = replace(problem, observation_space=rows, translation=as_they_are)
+    return make_body(arch, problem, nn.Linear)
 
 
-class _Flat(nn.Module):
-    """Any array as a row of floats. Bytes are scaled to [0, 1]."""
+class Scale(nn.Module):
+    """Observations as floats, with each byte's bounds at 0 and `top`.
+
+    The bounds come from the environment, so a checkpoint does not hold them.
+    """
+
+    low: Tensor
+    width: Tensor
+
+    def __init__(self, problem: Problem, top: int = 1) -> None:
+        super().__init__()
+        low, width = problem.byte_ranges()
+        self.changes_values = bool(low.any() or (width != top).any())
+        self.register_buffer("low", torch.tensor(low, dtype=torch.float32), persistent=False)
+        self.register_buffer("width", torch.tensor(width, dtype=torch.float32) / top, False)
 
     def forward(self, observations: Tensor) -> Tensor:
-        flat = observations.reshape(len(observations), -1)
-        return flat / 255 if flat.dtype == torch.uint8 else flat.float()
+        floats = observations.float()
+        return (floats - self.low) / self.width if self.changes_values else floats
+
+
+class Flat(Scale):
+    """Any array as a row of floats."""
+
+    def forward(self, observations: Tensor) -> Tensor:
+        return super().forward(observations).reshape(len(observations), -1)
+
+
+class _Convolutions(NatureConvolutions):
+    """On images of any bounds."""
+
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem.observation_space.shape or (), stacked=problem.has_stacks)
+        scale = Scale(problem, top=255)
+        self._stretch = scale if scale.changes_values else nn.Identity()
+
+    def forward(self, images: Tensor) -> Tensor:
+        return super().forward(self._stretch(images))
 
 
 def _users_body(part: Part, problem: Problem) -> tuple[nn.Module, int]:
     space = problem.observation_space
-    body = part.call(space)
+    body = part.source if isinstance(part.source, nn.Module) else part.call(space)
     try:
         if not isinstance(body, nn.Module):
             raise ValueError(f"it returned {type(body).__name__}, not an nn.Module")
+        body = copy.deepcopy(body)  # another network, or another run, may get the same module
         blank = as_tensor(np.zeros((2, *(space.shape or ())), space.dtype), torch.device("cpu"))
         with torch.no_grad():
             features = body.eval()(blank)
@@ -87,7 +127,11 @@ def _users_body(part: Part, problem: Problem) -> tuple[nn.Module, int]:
 
 
 def as_tensor(values: object, device: torch.device) -> Tensor:
-    """Floats become float32. The copy to a GPU does not wait for it."""
+    """Floats become float32.
+
+    CUDA has read pageable memory by the time that `to` returns. Apple's MPS may read it later,
+    when a temporary array is gone, so there the copy has to block.
+    """
     array = np.asarray(values)
     array = np.require(array, np.float32 if array.dtype.kind == "f" else None, ("C", "W"))
-    return torch.from_numpy(array).to(device, non_blocking=True)
+    return torch.from_numpy(array).to(device, non_blocking=device.type == "cuda")

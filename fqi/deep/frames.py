@@ -1,7 +1,7 @@
 """What a model of observations predicts, and the network that puts it out.
 
 A frame is the newest image of an observation, (H, W, C). Anything else is a row, (D,): a state's
-number becomes one-hot. Bytes are scaled to [0, 1] here, and nowhere else.
+number becomes one-hot. Bytes are scaled from their bounds to [0, 1].
 """
 
 import math
@@ -10,6 +10,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from fqi.deep.bodies import Scale
 from fqi.deep.envs.problems import Problem
 
 _HIDDEN, _CHANNELS = 128, (16, 16, 8)  # each of the latter doubles an image's sides
@@ -19,6 +20,7 @@ def newest_frames(observations: Tensor, problem: Problem) -> Tensor:
     """A batch of frames, as floats."""
     if isinstance(space := problem.observation_space, spaces.Discrete):
         return nn.functional.one_hot(observations.long(), int(space.n)).float()
+    observations = Scale(problem).to(observations.device)(observations)
     if not problem.has_images:
         frames = observations.reshape(len(observations), -1)
     elif problem.stack or observations.ndim == 5:
@@ -27,7 +29,7 @@ def newest_frames(observations: Tensor, problem: Problem) -> Tensor:
         frames = observations.movedim(1, -1)
     else:
         frames = observations.reshape(*observations.shape[:3], -1)
-    return frames / 255 if frames.dtype == torch.uint8 else frames.float()
+    return frames
 
 
 def frame_shape(problem: Problem) -> tuple[int, ...]:

@@ -100,7 +100,9 @@ def default_values(agent: Part, *, small: bool) -> dict[str, Any]:
     return values | changes
 
 
-def make_plan(wanted: object, given: Mapping[str, Any], cache: Cache | None = None) -> Plan:
+def make_plan(
+    wanted: object, given: Mapping[str, Any], cache: Cache | None = None, *, legacy: bool = False
+) -> Plan:
     """Resolve an agent's name and settings. Plans that share a `cache` load each thing once."""
     cache = {} if cache is None else cache
     agent, given = _take_settings(AGENTS.resolve(wanted), given)
@@ -109,7 +111,7 @@ def make_plan(wanted: object, given: Mapping[str, Any], cache: Cache | None = No
         raise unknown_name("setting", name, defaults)
     if game := atari_settings((defaults | given)["env"]):
         given = game | given | {"env": game["env"]}
-    if not _problem(agent, defaults | given, cache).has_images:
+    if not _problem(agent, defaults | given, cache, legacy).has_images:
         defaults = default_values(agent, small=True)
 
     values, inputs = _values_that_count(settings_class(agent), defaults, given), {}
@@ -118,7 +120,9 @@ def make_plan(wanted: object, given: Mapping[str, Any], cache: Cache | None = No
             if (key := (name, _hashable(values[name]))) not in cache:
                 cache[key] = resolve(values[name])
             inputs[name] = cache[key]
-    problem = _problem(agent, values, cache)
+    problem = _problem(agent, values, cache, legacy)
+    if legacy:
+        problem = dataclasses.replace(problem, legacy=True)
     return Plan(agent, values, defaults, problem, resolve_arch(values["arch"]), inputs)
 
 
@@ -152,13 +156,13 @@ def _idle(settings: Settings) -> dict[str, str]:
     return {name: it[0] for name, it in conditions.items() if it and not it[1](settings)}
 
 
-def _problem(agent: Part, values: Mapping[str, Any], cache: Cache) -> Problem:
+def _problem(agent: Part, values: Mapping[str, Any], cache: Cache, legacy: bool) -> Problem:
     if load_its_own := hooks_of(agent.load()).load_problem:
         return load_its_own(settings_class(agent)(**values))
     settings = Settings(**{name: values[name] for name in _SHARED})
     key = tuple(_hashable(getattr(settings, name)) for name in PROBLEM_SETTINGS)
     if key not in cache:
-        cache[key] = problem = load_problem(settings)
+        cache[key] = problem = load_problem(settings, legacy=legacy)
         prefix = f"{settings.env}: " if isinstance(settings.env, str) else ""
         for caveat in problem.oracle.caveats if problem.oracle else ():
             warnings.warn(prefix + caveat, stacklevel=4)

@@ -27,12 +27,16 @@ class Step:
     truncated: Flags  # cut off by a time limit, so the value of next_observation still counts
     score: NDArray[np.float64]
     reset: Flags  # the environment starts a new game after this step
+    # (P, A) masks of the actions at each of the two observations; None if none is ever forbidden
+    allowed: Flags | None = None
+    next_allowed: Flags | None = None
 
 
 class Environments(Protocol):
     """Environments that start again by themselves. `observation` is what to act on next."""
 
     observation: Array
+    allowed: Flags | None  # at that observation
     steps_per_second: float  # at which a person would watch them
 
     def step(self, action: Array) -> Step: ...

@@ -106,15 +106,16 @@ def test_cosines_are_those_of_plain_autograd(agent, objective, env):
     result = deep.run(agent, env=env, horizon=6, steps=1, num_envs=1, eval_episodes=0)
     result.save("agent.pt")
     buffer = Expert(expert_file("agent.pt"), result._plan, epsilon=1, trust=False).fill(6)
-    gradients = Gradients(find_critic(result.agent, objective), buffer, objective)
+    gradients = Gradients(find_critic(result.agent.unwrapped, objective), buffer, objective)
     network, steps, rows = result.agent.network, np.arange(len(buffer)), []
 
     def outputs(step, **when):
         given = network(torch.from_numpy(buffer.games.observations(steps[[step]], **when)))
         return given[1] if agent == "a2c" else result.agent._head.q(given)[0]
 
+    discount = 0.99 if env.startswith("atari:") else 0.95
     for step in steps:
-        target = buffer._reward[step] + 0.95 * outputs(step, following=True).max()
+        target = buffer._reward[step] + discount * outputs(step, following=True).max()
         value = outputs(step)[0 if agent == "a2c" else buffer.games.actions[step]]
         loss = outputs(step).max() if objective == "value" else losses.square_or_abs(value, target)
         parts = torch.autograd.grad(loss, list(network.parameters()), materialize_grads=True)
@@ -131,7 +132,7 @@ def test_the_tool_probes_the_buffer_that_td_lambda_learned_from(capsys):
     result.save("td.pt")
     assert run("deep gradients td.pt --objective lambda --anchors 9 --partners 5") == 0
     assert "Distances are in grid coordinates" in capsys.readouterr().out
-    own = Gradients(find_critic(result.agent, "lambda"), result.agent._buffer, "lambda")
+    own = Gradients(find_critic(result.agent.unwrapped, "lambda"), result.agent._buffer, "lambda")
     with np.load("gradients.npz") as found:
         assert found["whole_cosine"] == pytest.approx(own.with_whole, abs=1e-6)
         assert found["gradient.1.weight"] == pytest.approx(own.whole["1.weight"].numpy(), abs=1e-6)

@@ -73,7 +73,7 @@ def synthetic_replay(rng, envs, stack, capacity, **options):
         discount=0.9,
         observation_space=spaces.Box(0, 10**6, (stack,), np.int64),
         action_space=spaces.Discrete(9),
-        _problem=SimpleNamespace(stack=stack),
+        _problem=SimpleNamespace(stack=stack, forbids=False),
         _register=lambda replay: None,
     )
     return Replay(ctx, capacity, **options)

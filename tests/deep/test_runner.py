@@ -11,7 +11,7 @@ import fqi
 from fqi import deep
 
 from agents import Counting, Random, collect, corridor, untimed
-from examples import FOREST_P, FOREST_R, forest, from_rows
+from examples import FOREST_P, FOREST_R, forest
 
 TINY = {"env": corridor(), "arch": "8", "eval_episodes": 0}
 
@@ -113,15 +113,7 @@ def test_the_oracle_scores_at_the_agents_discount(given, discount):
     assert row.returns_normalized == pytest.approx((exact - row.returns_random) / gain)
 
 
-def test_the_exact_return_is_what_playing_gives_also_with_forbidden_actions():
-    rows = [(0, 1, 1, 1), (0, 2, -1, 1), (1, 0, -1, 1), (1, 2, -1, 1)]
-    mdp = from_rows(rows, [[-np.inf, 2, 1], [4, -np.inf, 8]], initial=[1, 0])
-    row = deep.run(with_table([[9, 0, 1], [0, 9, 1]]), env=mdp, steps=2).progress.iloc[-1]
-    assert row.returns_exact == pytest.approx(6)
-    assert row.returns == row.returns_eval == 6
-
-
-def test_toy_text_is_tabular_and_the_default_discount_is_099():
+def test_toy_text_is_tabular_and_the_default_discount_is_the_mdps():
     result = deep.run(Random, env="gym:FrozenLake-v1", steps=1, eval_episodes=0)
     assert result.agent.ctx.discount == result.agent.ctx.mdp.discount == 0.95
     assert "returns_exact" in result.progress

@@ -26,9 +26,10 @@ from fqi.deep.agents.optimizing import (
     make_optimizer,
     states_of,
 )
+from fqi.deep.allowed import among
 from fqi.deep.returns import step_returns
 from fqi.deep.runner.playing import draw_actions
-from fqi.deep.step import Array, Step
+from fqi.deep.step import Array, Flags, Step
 
 
 class A2C:
@@ -62,12 +63,15 @@ class A2C:
         self._features: list[Tensor] = []
         self._steps: list[Step] = []
 
-    def act(self, observations: Array, *, greedy: bool = False) -> Array:
+    def act(
+        self, observations: Array, *, greedy: bool = False, allowed: Flags | None = None
+    ) -> Array:
         if greedy:
-            return self._evaluate(observations)[0].argmax(axis=1)  # type: ignore[no-any-return]
+            return among(self._evaluate(observations)[0], allowed).argmax(axis=1)  # type: ignore[no-any-return]
         with torch.set_grad_enabled(learns := self._settings.update != "none"):
             features = self.network.body(seen := self._ctx.tensor(observations))
             outputs = self.network.heads(seen, features, self._mask.value if self._mask else None)
+            outputs = among(outputs[0], allowed), outputs[1]
         if learns:
             self._outputs.append(outputs)
             self._features.append(features)

@@ -24,19 +24,21 @@ from fqi.deep.agents.a3c_settings import A3CSettings
 from fqi.deep.agents.actor_critic import ActorCritic, bootstrap_where_cut, logged_loss
 from fqi.deep.agents.imitation import imitation_loss, read_demonstrations
 from fqi.deep.agents.optimizing import Parts, clip, load_states, make_optimizer, states_of
+from fqi.deep.allowed import among
 from fqi.deep.hooks import Advance, Hooks
 from fqi.deep.returns import step_returns
 from fqi.deep.runner import processes
 from fqi.deep.runner.playing import draw_actions
 from fqi.deep.runner.processes import Player, Report, Weights, Work, as_arrays
 from fqi.deep.runner.tracking import Tracker
-from fqi.deep.step import Array, Step
+from fqi.deep.step import Array, Flags, Step
 
 
 class Samples(NamedTuple):
     observation: Array
     action: Array
     returns: Array
+    allowed: Flags | None = None
 
 
 class Gradient(NamedTuple):
@@ -67,8 +69,9 @@ def gradient_of(ctx: Context, network: nn.Module, samples: Samples) -> Gradient:
 
 
 def loss_of(ctx: Context, network: nn.Module, samples: Samples) -> Tensor:
-    observation, action, returns = map(ctx.tensor, samples)
+    observation, action, returns = map(ctx.tensor, samples[:3])
     logits, values = network(observation)
+    logits = among(logits, samples.allowed)
     advantage = returns - values
     terms = {
         "loss_policy": losses.policy_gradient(logits, action, advantage).mean(),
@@ -96,8 +99,10 @@ class A3C:
         self._demonstrations = read_demonstrations(ctx)
         self._messages: list[Any] = []
 
-    def act(self, observations: Array, *, greedy: bool = False) -> Array:
-        logits = _evaluate(self._ctx, self.network.eval(), observations)[0]
+    def act(
+        self, observations: Array, *, greedy: bool = False, allowed: Flags | None = None
+    ) -> Array:
+        logits = among(_evaluate(self._ctx, self.network.eval(), observations)[0], allowed)
         self.network.train()
         return logits.argmax(axis=1) if greedy else draw_actions(logits, self._ctx.rng)
 
@@ -160,12 +165,13 @@ def _samples(ctx: Context, network: nn.Module, player: Player) -> Iterator[Sampl
             next_value = np.tile(values, (len(window), 1))  # read only where a return ends
             bootstrap_where_cut(next_value, window, lambda seen: _evaluate(ctx, network, seen)[1])
             returns = step_returns(window, next_value, discount=ctx.discount, td_lambda=1)
-            yield Samples(window[0].observation, window[0].action, returns[0])
-        window.append(player.step(draw_actions(logits, ctx.rng)))
+            yield Samples(window[0].observation, window[0].action, returns[0], window[0].allowed)
+        window.append(player.step(draw_actions(among(logits, player.allowed), ctx.rng)))
 
 
 def _joined(samples: Iterable[Samples]) -> Samples:
-    return Samples(*map(np.concatenate, zip(*samples, strict=True)))
+    columns = zip(*samples, strict=True)
+    return Samples._make(None if each[0] is None else np.concatenate(each) for each in columns)
 
 
 @torch.no_grad()

@@ -20,8 +20,9 @@ from fqi.deep.agents.dqn_settings import DQNSettings
 from fqi.deep.agents.heads import Categorical, Head, Quantiles, Scalar
 from fqi.deep.agents.optimizing import Parts, descend, load_states, make_optimizer, states_of
 from fqi.deep.agents.prioritizing import draw_batch, make_replay, prioritize, ramp
+from fqi.deep.allowed import among, random_actions
 from fqi.deep.buffers.replay import Batch
-from fqi.deep.step import Array, Step
+from fqi.deep.step import Array, Flags, Step
 from fqi.networks import NoisyLinear
 
 
@@ -84,17 +85,20 @@ class DQN:
         self._first_epsilon = start if settings.epsilon_start is None else settings.epsilon_start
         self._last_epsilon = end if settings.epsilon_end is None else settings.epsilon_end
 
-    def act(self, observations: Array, *, greedy: bool = False) -> Array:
+    def act(
+        self, observations: Array, *, greedy: bool = False, allowed: Flags | None = None
+    ) -> Array:
         if greedy:
-            return self.q_values(observations).argmax(axis=1)  # type: ignore[no-any-return]
+            return among(self.q_values(observations), allowed).argmax(axis=1)  # type: ignore[no-any-return]
         ctx, settings, count = self._ctx, self._settings, len(observations)
         epsilon = ramp(
             self._first_epsilon, self._last_epsilon, ctx.env_steps / settings.epsilon_steps
         )
         ctx.record("epsilon", epsilon, n=1)
-        actions = ctx.rng.integers(ctx.num_actions, size=count)
+        actions = random_actions(ctx.rng, ctx.num_actions, count, allowed)
         if (exploit := ctx.rng.random(count) >= epsilon).any():
-            actions[exploit] = self._q(observations[exploit], noise=True).argmax(axis=1)
+            q = self._q(observations[exploit], noise=True)
+            actions[exploit] = among(q, None if allowed is None else allowed[exploit]).argmax(1)
         return actions
 
     def q_values(self, observations: Array) -> Array:
@@ -126,7 +130,7 @@ class DQN:
         with torch.no_grad():
             following = self._target(next_observation)
             chooser = self.network(next_observation) if self._settings.double else following
-            following = following[rows, self._head.q(chooser).argmax(1)]
+            following = following[rows, among(self._head.q(chooser), batch.next_allowed).argmax(1)]
             target = self._head.target(following, reward[:, None], discount[:, None])
         return self.network(observation)[rows, action], target, following
 

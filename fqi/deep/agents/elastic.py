@@ -24,13 +24,14 @@ from fqi import losses
 from fqi.deep.agent import Context
 from fqi.deep.agents import coupling
 from fqi.deep.agents.elastic_settings import ElasticSettings
+from fqi.deep.allowed import among
 from fqi.deep.buffers.replay import Batch, Replay
 from fqi.deep.hooks import Advance, Hooks
 from fqi.deep.runner import processes
 from fqi.deep.runner.playing import draw_actions
 from fqi.deep.runner.processes import Player, Report, Weights, Work, weights_of
 from fqi.deep.runner.tracking import Tracker
-from fqi.deep.step import Array
+from fqi.deep.step import Array, Flags
 from fqi.deep.storage.formats import SCORES, SCORES_FILE
 
 _POLICY_DISTANCES = {"max": coupling.largest_policy_difference, "kl": coupling.policy_divergence}
@@ -55,7 +56,7 @@ def play_and_learn(ctx: Context, networks: Networks, player: Player) -> Iterator
     settings, replay, progress = ctx.settings, _replay(ctx), None
     while True:
         for _ in range(settings.coupling_period_steps):
-            logits = _logits(ctx, networks, player.observation)
+            logits = among(_logits(ctx, networks, player.observation), player.allowed)
             action = draw_actions(logits.numpy(), ctx.rng)
             log_policy = logits.log_softmax(-1).numpy()[np.arange(len(action)), action]
             replay.add(replace(player.step(action), action=np.stack([action, log_policy], axis=1)))
@@ -73,7 +74,7 @@ def update(ctx: Context, networks: Networks, batch: Batch) -> dict[str, float]:
         following = value(ctx.tensor(batch.next_observation))[:, 0]
     target = ctx.tensor(batch.reward) + ctx.tensor(batch.discount) * following
     delta, logits = target - value(observation)[:, 0], networks["policy"](observation)
-    advantage = delta
+    advantage, logits = delta, among(logits, batch.allowed)
     if not settings.uncorrected_replay:
         log_policy = logits.log_softmax(-1).gather(-1, action[:, None])[:, 0]
         advantage = delta * (log_policy - ctx.tensor(batch.action[:, 1])).exp()
@@ -110,8 +111,10 @@ class Elastic:
         self._steps = [0] * count
         self._games: list[list[tuple[int, float]]] = [[] for _ in range(count)]  # step and score
 
-    def act(self, observations: Array, *, greedy: bool = False) -> Array:
-        logits = _logits(self._ctx, self._master, observations).numpy(force=True)
+    def act(
+        self, observations: Array, *, greedy: bool = False, allowed: Flags | None = None
+    ) -> Array:
+        logits = among(_logits(self._ctx, self._master, observations), allowed).numpy(force=True)
         return logits.argmax(axis=1) if greedy else draw_actions(logits, self._ctx.rng)
 
     def scores(self) -> dict[str, Array]:

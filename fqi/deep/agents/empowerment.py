@@ -25,6 +25,7 @@ from fqi.deep.agents.optimizing import (
     make_optimizer,
     states_of,
 )
+from fqi.deep.allowed import among, joined_allowed
 from fqi.deep.returns import lambda_returns
 from fqi.deep.runner.playing import draw_actions
 from fqi.deep.settings import Settings
@@ -82,9 +83,12 @@ class Empowerment:
         self._logits: list[Tensor] = []
         self._steps: list[Step] = []
 
-    def act(self, observations: Array, *, greedy: bool = False) -> Array:
+    def act(
+        self, observations: Array, *, greedy: bool = False, allowed: Flags | None = None
+    ) -> Array:
         with torch.set_grad_enabled(not greedy):
             logits = self.network.train(not greedy)(self._ctx.tensor(observations))
+            logits = among(logits, allowed)
         if greedy:
             return logits.argmax(1).numpy(force=True)  # type: ignore[no-any-return]
         self._logits.append(logits)
@@ -109,9 +113,11 @@ class Empowerment:
         ctx, logits = self._ctx, torch.cat(self._logits)
         rows = joined(self._steps, "observation", "action", "next_observation")
         observation, action, next_observation = map(ctx.tensor, rows)
+        allowed = joined_allowed(self._steps)
+        inverse, reversed_inverse = self._inverse(observation, next_observation)
         error, reversed_error, surprise = (
             nn.functional.cross_entropy(each, action, reduction="none")
-            for each in (*self._inverse(observation, next_observation), logits)
+            for each in (among(inverse, allowed), among(reversed_inverse, allowed), logits)
         )
         utility = ctx.tensor(self._utility(torch.stack([error, reversed_error, surprise])))
         loss = losses.policy_gradient(logits, action, utility - utility.mean()).mean()

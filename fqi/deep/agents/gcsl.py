@@ -22,11 +22,12 @@ from fqi.deep.agent import Context
 from fqi.deep.agents.gcsl_evaluation import Attempt, as_trajectories, attempt_goals, goal_columns
 from fqi.deep.agents.gcsl_settings import GCSLSettings
 from fqi.deep.agents.optimizing import Parts, descend, load_states, make_optimizer, states_of
+from fqi.deep.allowed import among, random_actions
 from fqi.deep.bodies import make_row_body
 from fqi.deep.buffers.hindsight import Episodes, Hindsight
 from fqi.deep.envs.goals import GoalProblem, load_goal_problem, split
 from fqi.deep.hooks import Hooks
-from fqi.deep.step import Array, Step
+from fqi.deep.step import Array, Flags, Step
 from fqi.deep.storage.formats import TRAJECTORIES
 from fqi.deep.storage.restoring import write_agent
 from fqi.mdp.archive import MAX_UNPACKED_BYTES
@@ -68,11 +69,14 @@ class GCSL:
         self._smoothed: dict[str, float] = {}
         self._updates, self._seconds, self._last_evaluation = 0, 0.0, time.perf_counter()
 
-    def act(self, observations: Array, *, greedy: bool = False) -> Array:
+    def act(
+        self, observations: Array, *, greedy: bool = False, allowed: Flags | None = None
+    ) -> Array:
         ctx, settings = self._ctx, self._settings
         if not greedy and ctx.env_steps < settings.explore_steps:
-            return ctx.rng.integers(ctx.num_actions, size=len(observations))
-        return self._choose(observations, 0 if greedy else settings.explore_epsilon, ctx.rng)
+            return random_actions(ctx.rng, ctx.num_actions, len(observations), allowed)
+        epsilon = 0 if greedy else settings.explore_epsilon
+        return self._choose(observations, allowed, epsilon, ctx.rng)
 
     def learn(self, step: Step) -> None:
         self._replay.add(step)
@@ -100,13 +104,16 @@ class GCSL:
         return self._ctx.tensor(np.hstack(parts, dtype=np.float32))
 
     @torch.no_grad()
-    def _choose(self, observations: Array, epsilon: float, rng: np.random.Generator) -> Array:
+    def _choose(
+        self, observations: Array, allowed: Flags | None, epsilon: float, rng: np.random.Generator
+    ) -> Array:
         seen = split(observations, self._problem.goal_size)
         logits = self.network(self._inputs_for(seen.state, seen.desired, seen.steps_left))
-        actions: Array = logits.argmax(1).numpy(force=True)
+        actions: Array = among(logits, allowed).argmax(1).numpy(force=True)
         if epsilon:
             random = rng.random(len(actions)) < epsilon
-            actions[random] = rng.integers(self._ctx.num_actions, size=random.sum())
+            masks = None if allowed is None else allowed[random]
+            actions[random] = random_actions(rng, self._ctx.num_actions, random.sum(), masks)
         return actions
 
     def _loss(self, episodes: Episodes) -> Tensor:
@@ -137,8 +144,9 @@ class GCSL:
             return {}
         ctx, settings = self._ctx, self._settings
         rng = np.random.default_rng(seed := ctx._plan.seed("evaluation"))
+        allowed_at = self._problem.allowed_at
         attempts = attempt_goals(
-            lambda rows: self._choose(rows, settings.eval_epsilon, rng),
+            lambda rows: self._choose(rows, allowed_at(rows), settings.eval_epsilon, rng),
             self._problem,
             settings.eval_episodes,
             seed,

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fqi.deep.envs.goals import GoalProblem, split
-from fqi.deep.envs.vector import Env, adapted
+from fqi.deep.envs.vector import Adapted, Env
 from fqi.deep.step import Array
 
 _AT_ONCE = 25
@@ -30,7 +30,7 @@ def attempt_goals(act: Act, problem: GoalProblem, count: int, seed: int) -> list
     """Episode i has the seed + i, so every evaluation of a run meets the same goals."""
     with ExitStack() as stack:
         envs = [
-            stack.enter_context(closing(adapted(problem.make_one(False), problem.horizon)))
+            stack.enter_context(closing(Adapted(problem.make_one(False), problem.horizon)))
             for _ in range(min(count, _AT_ONCE))
         ]
         firsts = range(0, count, _AT_ONCE)

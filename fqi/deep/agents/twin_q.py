@@ -24,7 +24,7 @@ from fqi.deep.agents.optimizing import Parts, descend, load_states, make_optimiz
 from fqi.deep.agents.prioritizing import draw_batch, make_replay, prioritize
 from fqi.deep.agents.recency import Recency
 from fqi.deep.agents.twin_q_settings import TwinQSettings
-from fqi.deep.bodies import make_row_body
+from fqi.deep.bodies import Flat, make_row_body
 from fqi.deep.buffers.replay import Batch
 from fqi.deep.step import Array, Step
 
@@ -44,7 +44,7 @@ class Critic(nn.Module):
         seen = ctx.observation_space
         if isinstance(ctx._arch, str) and ctx._arch != "cnn" and np.dtype(seen.dtype).kind == "f":
             arch, width = ctx._arch, math.prod(seen.shape or ())
-            self.body: nn.Module = nn.Identity()
+            self.body: nn.Module = Flat(ctx._problem)
         else:
             arch, (self.body, width) = _AFTER_A_BODY, ctx.body()
         self.joint, width = make_row_body(arch, ctx._problem, width + action_size)

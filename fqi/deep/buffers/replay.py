@@ -18,7 +18,7 @@ from numpy.typing import ArrayLike
 
 from fqi.checks import COUNT, FRACTION, Interval
 from fqi.deep.buffers.priorities import Priorities, Slots
-from fqi.deep.step import Array, Step
+from fqi.deep.step import Array, Flags, Step
 from fqi.fields import BATCH_SIZES
 
 if TYPE_CHECKING:
@@ -39,6 +39,8 @@ class Batch(NamedTuple):
     next_observation: Array
     weight: Array  # undoes the bias of prioritized draws
     slot: Slots
+    allowed: Flags | None = None  # (B, A), where actions can be forbidden
+    next_allowed: Flags | None = None
 
 
 class Replay:
@@ -73,6 +75,8 @@ class Replay:
             "next": ((), np.int64),
             "ready": ((), np.bool_),
         }
+        if ctx._problem.forbids:  # so that a blank row allows everything
+            self._layout["forbidden"] = ((int(ctx._problem.action_space.n),), np.bool_)  # type: ignore[attr-defined]
         self._arrays: dict[str, Array] = {}  # made at the first step, so planning costs nothing
         self._priorities: Priorities | None = None
         self._current = np.full(envs, _NONE)  # the slot of what each environment shows now
@@ -91,13 +95,13 @@ class Replay:
         """Store a step. Every step of the run must be added, in order."""
         arrays, current = self._arrays or self._allocate(), self._current
         if (fresh := current == _NONE).any():
-            current[fresh] = self._write(step.observation, fresh)
+            current[fresh] = self._write(step.observation, step.allowed, fresh)
         arrays["action"][current] = step.action
         arrays["reward"][current], arrays["discount"][current] = 0, 1
         self._open[:, 1:], self._open[:, 0] = self._open[:, :-1].copy(), current
 
         goes_on = ~(step.terminated & step.reset)
-        current[goes_on] = self._write(step.next_observation, goes_on)
+        current[goes_on] = self._write(step.next_observation, step.next_allowed, goes_on)
         env, age = np.nonzero(self._open != _NONE)
         slots = self._open[env, age]
         arrays["reward"][slots] += arrays["discount"][slots] * step.reward[env]
@@ -132,6 +136,8 @@ class Replay:
             next_observation=self._observations(arrays["next"][slots]),
             weight=weight,
             slot=slots,
+            allowed=self._allowed(slots),
+            next_allowed=self._allowed(arrays["next"][slots]),
         )
 
     def prioritize(self, slots: ArrayLike, priorities: ArrayLike) -> None:
@@ -168,7 +174,7 @@ class Replay:
             self._priorities = Priorities(self._size, self._alpha)
         return self._arrays
 
-    def _write(self, observations: Array, envs: Array) -> Slots:
+    def _write(self, observations: Array, allowed: Flags | None, envs: Array) -> Slots:
         """Give these environments' observations a slot each, linked to their current ones."""
         arrays, links = self._arrays, self._current[envs]
         slots: Slots = np.arange(self._written, self._written + len(links)) % self._size
@@ -180,6 +186,8 @@ class Replay:
             self._priorities.clear(retired)
         arrays["frame"][slots] = observations[envs, -1] if self._stack else observations[envs]
         arrays["previous"][slots] = links
+        if allowed is not None:
+            arrays["forbidden"][slots] = ~allowed[envs]
         return slots
 
     def _admit(self, slots: Slots) -> None:
@@ -209,6 +217,9 @@ class Replay:
             tried = self._rng.integers(window.start, window.stop, 2 * count) % self._size
             slots = np.concatenate([slots, tried[self._arrays["ready"][tried]]])
         return slots[:count]
+
+    def _allowed(self, slots: Slots) -> Flags | None:
+        return ~self._arrays["forbidden"][slots] if "forbidden" in self._arrays else None
 
     def _observations(self, slots: Slots) -> Array:
         """Before an episode's first frame, a stack is blank, as ale-py's is."""

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from fqi.checks import require_extra, unknown_name
 from fqi.deep.envs.ram import RamTwin
+from fqi.deep.envs.translating import Translation
 from fqi.deep.settings import ATARI, Settings
 from fqi.deep.step import Array, Step, with_last_observations
 
@@ -85,8 +86,10 @@ class AtariEnvironments:
         }
         game = settings.env.removeprefix(ATARI)
         self._games = AtariVectorEnv(game, count, **options)
-        self.observation_space = self._games.single_observation_space
-        self.action_space = self._games.single_action_space
+        self.translation = Translation(
+            self._games.single_observation_space, self._games.single_action_space
+        )
+        self.allowed = None
         self.observation, info = self._games.reset(seed=seed)
         self.steps_per_second = _FRAMES_PER_SECOND / settings.frame_skip
         self._lives, self._life_loss = info["lives"], settings.life_loss

@@ -18,8 +18,9 @@ from fqi.deep.envs.grid_goals import GridGoals, describe_cells
 from fqi.deep.envs.problems import Problem, load_source, make_env, sampled_problem
 from fqi.deep.envs.vector import Env, GymEnvironments, Maker
 from fqi.deep.settings import ATARI, Settings
-from fqi.deep.step import Array
+from fqi.deep.step import Array, Flags
 from fqi.envs.origin import reading
+from fqi.envs.rendering import grid_shape
 from fqi.mdp import MDP
 
 DEFAULT_HORIZON = 50
@@ -54,6 +55,14 @@ class GoalProblem(Problem):
     horizon: int
     goal_size: int
     describe: Callable[[Array], Array]
+
+    def allowed_at(self, observations: Array) -> Flags | None:
+        if not (self.forbids and self.mdp):
+            return super().allowed_at(observations)
+        row, column = split(observations, self.goal_size).state.astype(int).T
+        mask = np.ones((len(row), self.action_space.n), bool)  # type: ignore[attr-defined]
+        mask[:, : self.mdp.num_actions] = self.mdp.allowed[row * grid_shape(self.mdp)[1] + column]
+        return mask
 
 
 class GoalRows(gymnasium.Wrapper[Any, Any, Any, Any]):

@@ -32,19 +32,20 @@ class GridGoals(gymnasium.Env[dict[str, Array], int]):
         count = mdp.num_actions + ("stay" not in (mdp.action_names or ()))
         self.action_space = spaces.Discrete(count)  # type: ignore[assignment]
         self._state = self._goal = 0
+        self._forbids = self._grid._forbids
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[dict[str, Array], dict[str, Any]]:
         self._state = self._grid.reset(seed=seed)[0]
         self._goal = int(self._grid.np_random.choice(self._goals))
-        return self._observation(), {}
+        return self._observation(), self._info()
 
     def step(self, action: int) -> tuple[dict[str, Array], float, bool, bool, dict[str, Any]]:
         terminated = False
         if action != self._added_stay:
             self._state, _, terminated, _, _ = self._grid.step(action)
-        return self._observation(), 0.0, terminated, False, {}
+        return self._observation(), 0.0, terminated, False, self._info()
 
     def render(self) -> Any:
         """The grid's own picture, with a frame around the goal."""
@@ -54,6 +55,11 @@ class GridGoals(gymnasium.Env[dict[str, Array], int]):
             offset = np.abs(np.indices((side, side)) - (side - 1) / 2).max(axis=0)
             image[top : top + side, left : left + side][offset >= 0.38 * (side - 1)] = _GOAL_COLOUR
         return image
+
+    def _info(self) -> dict[str, Any]:
+        mask = np.ones(self.action_space.n, np.int8)  # type: ignore[attr-defined]
+        mask[: self._added_stay] = self._grid.mdp.allowed[self._state]
+        return {"action_mask": mask}
 
     def _observation(self) -> dict[str, Array]:
         cells = [divmod(state, self._shape[1]) for state in (self._state, self._goal)]

@@ -3,17 +3,19 @@
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from fqi.deep.allowed import AllowedByObservation
 from fqi.deep.envs.atari import AtariEnvironments
+from fqi.deep.envs.translating import Translation
 from fqi.deep.envs.vector import Env, GymEnvironments
 from fqi.deep.settings import ATARI, Settings
-from fqi.deep.step import Environments
+from fqi.deep.step import Array, Environments, Flags
 from fqi.envs import ENVIRONMENTS, load_mdp
 from fqi.envs.loading import gym_id, is_data_file
 from fqi.envs.origin import reading
@@ -46,7 +48,9 @@ class Problem:
     make: Callable[..., Environments]
     observation_space: spaces.Space[Any]
     action_space: spaces.Space[Any]
+    translation: Translation
     discount: float
+    forbids: bool  # whether its environments give masks
     stack: int | None = None
     mdp: MDP | None = None
     oracle: Oracle | None = None
@@ -65,8 +69,27 @@ class Problem:
         shape = self.observation_space.shape or ()
         return len(shape) == 4 or (len(shape) == 3 and shape[-1] > _MAX_COLOURS)
 
+    def byte_ranges(self) -> tuple[Array, Array]:
+        """`low` and `width` in an observation's shape: (x - low) / width puts bytes in [0, 1]."""
+        shape = self.observation_space.shape or ()
+        if self.legacy:
+            width = 255 if self.observation_space.dtype == np.uint8 else 1
+            return np.zeros(shape, np.uint8), np.full(shape, width, np.uint8)
+        low, width = self.translation.byte_ranges()
+        return low.reshape(shape), width.reshape(shape)
 
-def load_problem(settings: Settings) -> Problem:
+    def allowed_at(self, observations: Array) -> Flags | None:
+        """The masks of observations that come without any. Refuses those that do not tell it."""
+        return self._allowed_by_observation(observations) if self.forbids else None
+
+    @cached_property
+    def _allowed_by_observation(self) -> AllowedByObservation:
+        if self.mdp is None:
+            raise ValueError("its observations do not tell which actions are allowed")
+        return AllowedByObservation(self.mdp)
+
+
+def load_problem(settings: Settings, *, legacy: bool = False) -> Problem:
     source = settings.env
     if isinstance(source, str) and source.startswith(ATARI):
         return sampled_problem(partial(AtariEnvironments, settings), settings, settings.frame_stack)
@@ -74,7 +97,8 @@ def load_problem(settings: Settings) -> Problem:
         return _tabular(found)
     maker = partial(make_env, found, horizon=settings.horizon)
     with reading(found.name):
-        return sampled_problem(partial(GymEnvironments, maker, settings.horizon), settings)
+        make = partial(GymEnvironments, maker, settings.horizon, legacy=legacy)
+        return sampled_problem(make, settings)
 
 
 def load_source(settings: Settings) -> MDP | Part:
@@ -94,6 +118,9 @@ def load_source(settings: Settings) -> MDP | Part:
         got = type(made).__name__
         raise ValueError(f"env {part.name!r} returned {got}, not an fqi.MDP or a gymnasium.Env")
     made.close()
+    with closing(make_env(part, render=False)) as another:
+        if another.unwrapped is made.unwrapped:
+            raise ValueError(f"env {part.name!r} must make a new environment at each call")
     if gym_id(part) and hasattr(made.unwrapped, "P") and not part.arguments.get("fickle_passenger"):
         return _mdp(source, settings)
     return part
@@ -114,7 +141,8 @@ def sampled_problem(
         raise ValueError(f"features are for tabular MDPs, and {settings.env} is not one")
     discount = DEFAULT_DISCOUNT if settings.discount is None else settings.discount
     with closing(make(1, 0)) as envs:
-        return Problem(make, envs.observation_space, envs.action_space, discount, stack)
+        own, forbids = envs.translation, envs.allowed is not None
+    return Problem(make, own.observation_space, own.action_space, own, discount, forbids, stack)
 
 
 def _mdp(source: Any, settings: Settings) -> MDP:
@@ -123,11 +151,14 @@ def _mdp(source: Any, settings: Settings) -> MDP:
 
 def _tabular(mdp: MDP) -> Problem:
     env = MDPEnv(mdp)
+    own = Translation(env.observation_space, env.action_space)
     return Problem(
         partial(GymEnvironments, partial(_mdp_env, mdp), mdp.horizon),
-        env.observation_space,
-        env.action_space,
+        own.observation_space,
+        own.action_space,
+        own,
         mdp.discount,
+        forbids=env._forbids,
         mdp=mdp,
         oracle=Oracle(mdp, ent_wt=0),
     )

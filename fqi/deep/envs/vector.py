@@ -1,19 +1,18 @@
-"""Gymnasium environments, side by side and in the spaces that agents expect.
-
-Observations are a Box or a Discrete from 0; anything else is flattened. Discrete actions count from
-0, and a Box of actions becomes [-1, 1].
-"""
+"""Gymnasium environments, side by side and in the spaces that agents expect."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, SupportsFloat, cast
 
 import gymnasium
 import numpy as np
-from gymnasium import spaces, wrappers
+from gymnasium import wrappers
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from numpy.typing import NDArray
 
-from fqi.deep.step import Array, Step, with_last_observations
+from fqi.deep.envs.grid_goals import GridGoals
+from fqi.deep.envs.translating import Translation
+from fqi.deep.step import Array, Flags, Step, with_last_observations
+from fqi.gym import MDPEnv
 
 Env = gymnasium.Env[Any, Any]
 Maker = Callable[[bool], Env]  # of whether it should render
@@ -33,18 +32,24 @@ class GymEnvironments:
         *,
         threads: int = 1,
         render: bool = False,
+        legacy: bool = False,
     ) -> None:
-        makers = [lambda: adapted(make(render), horizon)] * count
+        makers = [lambda: Adapted(make(render), horizon, legacy=legacy)] * count
         self._envs = SyncVectorEnv(makers, autoreset_mode=AutoresetMode.SAME_STEP)
-        self.observation_space = self._envs.single_observation_space
-        self.action_space = self._envs.single_action_space
+        first = cast(Adapted, self._envs.envs[0])
+        self.translation, self._forbids = first.translation, first.forbids
         self.steps_per_second = float(self._envs.metadata.get("render_fps") or 30)
-        self.observation: Array = self._envs.reset(seed=seed)[0]
+        self.observation: Array
+        self.observation, info = self._envs.reset(seed=seed)
+        self.allowed = self._mask(info)
 
     def step(self, action: Array) -> Step:
-        before = self.observation
+        before, allowed = self.observation, self.allowed
         self.observation, reward, terminated, truncated, info = self._envs.step(action)
         reset = terminated | truncated
+        self.allowed = next_allowed = self._mask(info)
+        if self._forbids and reset.any():
+            next_allowed = np.where(reset[:, None], self._mask(info["final_info"]), self.allowed)
         return Step(
             observation=before,
             action=action,
@@ -54,6 +59,8 @@ class GymEnvironments:
             truncated=truncated & ~terminated,
             score=reward,
             reset=reset,
+            allowed=allowed,
+            next_allowed=next_allowed,
         )
 
     def render(self) -> NDArray[np.uint8]:
@@ -68,20 +75,29 @@ class GymEnvironments:
     def close(self) -> None:
         self._envs.close()
 
+    def _mask(self, info: dict[str, Any]) -> Flags | None:
+        return info["action_mask"].astype(bool) if self._forbids else None
 
-def adapted(env: Env, horizon: int | None) -> Env:
-    own_limit = env.spec and env.spec.max_episode_steps
-    env = wrappers.TimeLimit(env, horizon or own_limit or _LONGEST_EPISODE)
-    seen, actions = env.observation_space, env.action_space
-    if not (isinstance(seen, spaces.Box) or (isinstance(seen, spaces.Discrete) and not seen.start)):
-        if not seen.is_np_flattenable:
-            raise ValueError(f"its observations, {seen}, do not fit an array; wrap it so they do")
-        env = wrappers.FlattenObservation(env)
-    if isinstance(actions, spaces.Discrete) and (first := int(actions.start)):
-        env = wrappers.TransformAction(env, lambda a: a + first, spaces.Discrete(int(actions.n)))
-    if isinstance(actions, spaces.Box):
-        if not actions.is_bounded():
-            raise ValueError(f"its actions, {actions}, have no bounds; wrap it so they do")
-        one = np.ones(actions.shape, actions.dtype)
-        env = wrappers.RescaleAction(env, -one, one)
-    return env
+
+class Adapted(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """An environment in the agent's spaces, and with a time limit."""
+
+    def __init__(self, env: Env, horizon: int | None, *, legacy: bool = False) -> None:
+        own_limit = env.spec and env.spec.max_episode_steps
+        super().__init__(wrappers.TimeLimit(env, horizon or own_limit or _LONGEST_EPISODE))
+        self.translation = Translation(env.observation_space, env.action_space, legacy=legacy)
+        self.observation_space = self.translation.observation_space
+        self.action_space = self.translation.action_space
+        # In other environments, such as Taxi, `action_mask` is advice that they do not enforce.
+        self.forbids = isinstance(env.unwrapped, MDPEnv | GridGoals) and env.unwrapped._forbids
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Array, dict[str, Any]]:
+        observation, info = self.env.reset(seed=seed, options=options)
+        return self.translation.observation(observation), info
+
+    def step(self, action: Any) -> tuple[Array, SupportsFloat, bool, bool, dict[str, Any]]:
+        own_action = self.translation.own_action(action)
+        observation, reward, terminated, truncated, info = self.env.step(own_action)
+        return self.translation.observation(observation), reward, terminated, truncated, info

@@ -12,8 +12,10 @@ from fqi.cores import usable_cores
 from fqi.deep.agents.actor_critic import ActorCritic
 from fqi.deep.agents.elastic import Elastic
 from fqi.deep.agents.empowerment import Empowerment
+from fqi.deep.allowed import among
 from fqi.deep.bodies import as_tensor
 from fqi.deep.plan import Plan
+from fqi.deep.step import Flags
 from fqi.deep.storage.finding import find_checkpoint
 from fqi.deep.storage.restoring import restore
 from fqi.devices import seeded_torch, using_threads
@@ -46,9 +48,18 @@ class Actor:
     def tensor(self, values: Any) -> Tensor:
         return as_tensor(values, self.device)
 
-    def logits(self, observations: Tensor) -> Tensor:
+    def allowed_at(self, observations: Tensor) -> Flags | None:
+        """For a set of states, which holds no masks."""
+        if not self.problem.forbids:
+            return None
+        return self.problem.allowed_at(observations.numpy(force=True))
+
+    def logits(self, observations: Tensor, allowed: Flags | None = None) -> Tensor:
         output = self.network(observations)
-        return output[0] if self.has_critic else output  # type: ignore[no-any-return]
+        return self.masked(output[0] if self.has_critic else output, allowed)
+
+    def masked(self, logits: Tensor, allowed: Flags | None) -> Tensor:
+        return logits if self.problem.legacy else among(logits, allowed)
 
     @contextmanager
     def working(self) -> Iterator[np.random.Generator]:

@@ -24,9 +24,10 @@ def new_student(expert: Actor, arch: str | None) -> Actor:
 
 def distill(expert: Actor, student: Actor, states: StateSet, *, epochs: int, lr: float) -> None:
     def loss(observations: Tensor) -> Tensor:
+        allowed = expert.allowed_at(observations)
         with torch.no_grad():
-            target = expert.logits(observations)
-        return losses.kl_divergence(student.logits(observations), target)
+            target = expert.logits(observations, allowed)
+        return losses.kl_divergence(student.logits(observations, allowed), target)
 
     with expert.working():
         states.fit(student.network, loss, epochs=epochs, lr=lr)
@@ -36,6 +37,7 @@ def distill(expert: Actor, student: Actor, states: StateSet, *, epochs: int, lr:
 def compare(expert: Actor, student: Actor, states: StateSet) -> tuple[float, float]:
     """On a sample of the states: the mean KL, and the share with the same greedy action."""
     observations = states.sample(_COMPARED)
-    target, logits = expert.logits(observations), student.logits(observations)
+    allowed = expert.allowed_at(observations)
+    target, logits = expert.logits(observations, allowed), student.logits(observations, allowed)
     agree = target.argmax(1) == logits.argmax(1)
     return float(losses.kl_divergence(logits, target).mean()), float(agree.float().mean())

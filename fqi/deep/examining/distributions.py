@@ -55,6 +55,9 @@ class Selection:
         )
         number, discount = np.array(list(steps)), self._discount * ~terminated
         batch = Batch(observation, action, reward, discount, next_observation, discount, number)
+        masks = [step.next_allowed for step in steps.values() if step.next_allowed is not None]
+        if masks:
+            batch = batch._replace(next_allowed=np.concatenate(masks))
         self._agent.network.set_mode(fitting=False, noise=False)
         predicted, target, following = self._agent._compare(batch)
         head, q, atoms = self._agent._head, self._agent._head.q(predicted), None

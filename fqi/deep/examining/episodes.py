@@ -8,11 +8,12 @@ import numpy as np
 import torch
 from PIL import Image
 
+from fqi.deep.allowed import or_first_allowed
 from fqi.deep.examining.actors import Actor
 from fqi.deep.examining.familiarity import VAE
 from fqi.deep.examining.film import Film
 from fqi.deep.runner.playing import draw_actions
-from fqi.deep.step import Array, Environments, Step
+from fqi.deep.step import Array, Environments, Flags, Step
 
 _FILMED_STEPS = 1000
 
@@ -25,6 +26,11 @@ class Episode(NamedTuple):
     reward: Array
     terminated: Array  # also at a lost life
     reset: Array
+    allowed: Flags | None = None
+
+    def masks(self, count: int) -> Flags | None:
+        """Those of the first steps."""
+        return None if self.allowed is None else self.allowed[:count]
 
 
 class FilmedGame(NamedTuple):
@@ -48,8 +54,10 @@ def play_episodes(
     rows: list[tuple[Array, ...]] = []
     with actor.working() as rng:
         while playing.any() and len(rows) < limit:
-            step = envs.step(draw_actions(actor.logits(actor.tensor(envs.observation)), rng))
-            rows.append((step.action, step.reward, step.terminated, step.reset))
+            action = draw_actions(actor.logits(actor.tensor(envs.observation), envs.allowed), rng)
+            step = envs.step(or_first_allowed(action, envs.allowed))
+            row = action, step.reward, step.terminated, step.reset
+            rows.append(row if step.allowed is None else (*row, step.allowed))
             for i in np.flatnonzero(playing):
                 seen[i].append(step.next_observation[i].copy())
             playing &= ~step.reset
@@ -77,7 +85,7 @@ def film_game(actor: Actor, vae: VAE | None) -> FilmedGame:
     count = min(len(film.frames), len(episode.action))
     observations, curves = actor.tensor(episode.observations[:count]), {}
     with actor.working():
-        policy = actor.logits(observations).softmax(1).numpy(force=True)
+        policy = actor.logits(observations, episode.masks(count)).softmax(1).numpy(force=True)
         if actor.has_critic:
             curves["value"] = actor.network(observations)[1].numpy(force=True)
         if vae:

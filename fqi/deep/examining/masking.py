@@ -48,7 +48,10 @@ def fit_masks(actor: Actor, states: StateSet, *, epochs: int, lr: float, size_wt
 
     def kl(observations: Tensor, mask: Tensor) -> Tensor:
         masked = _spread(mask, observations, actor) * (scale * observations)
-        return losses.kl_divergence(actor.logits(masked), actor.logits(observations))
+        allowed = actor.allowed_at(observations)
+        return losses.kl_divergence(
+            actor.logits(masked, allowed), actor.logits(observations, allowed)
+        )
 
     def loss(observations: Tensor) -> Tensor:
         mask: Tensor = predictor(observations)

@@ -37,7 +37,7 @@ def learning_signal(actor: Actor, episodes: Sequence[Episode], vae: VAE | None) 
     found: dict[str, list[Tensor]] = {"entropy": [], "prediction_error": [], "elbo": []}
     for episode in episodes:
         seen = actor.tensor(episode.observations)
-        found["entropy"].append(losses.entropy(actor.logits(seen[:-1])))
+        found["entropy"].append(losses.entropy(actor.logits(seen[:-1], episode.allowed)))
         if isinstance(actor.agent, A2C) and (predictor := actor.agent._predictor):
             features = actor.agent.network.body(seen[:-1])
             errors = predictor(features, actor.tensor(episode.action), seen[1:])
@@ -59,7 +59,8 @@ def gradient_variance(actor: Actor, episodes: Sequence[Episode]) -> dict[str, fl
         discount, next_value = actor.problem.discount * ~terminated, values[1:].numpy(force=True)
         returns = lambda_returns(reward, discount, next_value, ended=terminated, td_lambda=1)
         advantage = actor.tensor(returns) - values[:-1].detach()
-        loss = losses.policy_gradient(logits[:-1], actor.tensor(action), advantage).mean()
+        logits = actor.masked(logits[:-1], episode.masks(_ROLLOUT_STEPS))
+        loss = losses.policy_gradient(logits, actor.tensor(action), advantage).mean()
         gradients.add(torch.autograd.grad(loss, first_layer)[0])
         errors.append(advantage.square())
     return {

@@ -33,6 +33,7 @@ class Buffer:
         ram: Array | None = None,
     ) -> None:
         self.games, self.states, self.ram = games, states, ram
+        self.allowed_at = problem.allowed_at
         self.game_scores: list[float] = np.add.reduceat(score, games.first_step).tolist()
         self._reward = score.clip(-1, 1) if problem.stack else score
         self._discount = problem.discount * ~terminated

@@ -65,7 +65,7 @@ class Expert:
             self.recorded = _read_buffer(file, plan)
             return
         if file:
-            self._agent, its_problem = _restored(file, plan, trust)
+            self._agent, self._its_problem = _restored(file, plan, trust)
         elif not mdp:
             raise ValueError(
                 f"{plan.settings.env} is not a tabular MDP, so it needs --expert: "
@@ -73,7 +73,7 @@ class Expert:
             )
         if mdp and oracle:
             greedy = (
-                greedy_policy(self._agent, its_problem)
+                greedy_policy(self._agent, self._its_problem)
                 if file
                 else dp.soft_policy(mdp, oracle.q_star)
             )
@@ -103,7 +103,7 @@ class Expert:
             with closing(_showing_states(problem.mdp, seed)) as envs:
                 return _gather(_follow(self.policy, envs, rng), size, problem)
         with closing(problem.make(1, seed, **({"ram": True} if ram else {}))) as envs:
-            steps = play(self._agent, envs, problem.action_space, self._epsilon, rng)
+            steps = play(self._agent, envs, self._its_problem, self._epsilon, rng)
             return _gather(steps, size, problem, getattr(envs, "ram", None))
 
 

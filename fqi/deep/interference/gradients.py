@@ -23,6 +23,7 @@ from fqi.deep.agents.a2c import A2C
 from fqi.deep.agents.a3c import A3C
 from fqi.deep.agents.dqn import DQN
 from fqi.deep.agents.td_lambda import TDLambda
+from fqi.deep.allowed import among
 from fqi.deep.bodies import as_tensor
 from fqi.deep.interference.experience import Buffer, chunks
 from fqi.deep.step import Array
@@ -149,4 +150,6 @@ class Gradients:
     @torch.no_grad()
     def _evaluate(self, observations: Array) -> Array:
         outputs = self._critic.network(as_tensor(observations, self._device))
-        return self._critic.read(outputs).numpy(force=True)
+        values = self._critic.read(outputs).numpy(force=True)
+        is_q = self._critic.td_lambda is None
+        return among(values, self.buffer.allowed_at(observations)) if is_q else values

@@ -24,7 +24,7 @@ from fqi.deep.agent import Context
 from fqi.deep.hooks import Advance
 from fqi.deep.plan import Plan
 from fqi.deep.runner.tracking import Tracker
-from fqi.deep.step import Array, Environments, Step
+from fqi.deep.step import Array, Environments, Flags, Step
 from fqi.devices import seeded_torch
 from fqi.worker import Parent, Worker, WorkerDied
 
@@ -61,6 +61,10 @@ class Player:
     @property
     def observation(self) -> Array:
         return self._envs.observation
+
+    @property
+    def allowed(self) -> Flags | None:
+        return self._envs.allowed
 
     def step(self, action: Array) -> Step:
         step = self._envs.step(action)

@@ -16,11 +16,12 @@ from fqi.deep.buffers.memory import check_memory
 from fqi.deep.hooks import Advance, hooks_of
 from fqi.deep.plan import Plan, make_plan
 from fqi.deep.runner.monitoring import Monitor
-from fqi.deep.runner.playing import checked_actions
+from fqi.deep.runner.playing import ask, choose_actions
 from fqi.deep.runner.tracking import Tracker
 from fqi.deep.storage.checkpoints import pack, unpack
 from fqi.deep.storage.keeping import Keeper
 from fqi.deep.storage.restoring import write_agent
+from fqi.deep.trained import Trained
 from fqi.devices import checked_device, using_threads
 from fqi.files import expand_home
 from fqi.logger import Logger, Row
@@ -34,7 +35,7 @@ class Result:
     """What a run ended with. `status` is "finished" or "diverged"."""
 
     status: str
-    agent: Any
+    agent: Trained
     _plan: Plan = field(repr=False)
     _rows: list[Row] = field(repr=False)
 
@@ -81,7 +82,7 @@ def train(
             drive, tracker = hooks_of(agent).drive, monitor.tracker
             with drive(agent, tracker) if drive else _stepping(agent, ctx, tracker, threads) as go:
                 _run_to_the_end(go, monitor)
-    return Result(str(monitor.status), agent, plan, monitor.rows)
+    return Result(str(monitor.status), Trained(agent, plan.problem), plan, monitor.rows)
 
 
 def try_agent(plan: Plan) -> int:
@@ -94,7 +95,8 @@ def try_agent(plan: Plan) -> int:
             seen = plan.problem.observation_space
             seen.seed(0)
             if not hooks_of(agent).score:
-                agent.act(np.array([seen.sample()]), greedy=True)
+                allowed = np.ones((1, ctx.num_actions), bool) if plan.problem.forbids else None
+                ask(agent, np.array([seen.sample()]), allowed, greedy=True)
         except Exception as error:
             raise plan.agent.failure(error) from error
         return ctx._reserved_bytes
@@ -124,7 +126,8 @@ def _stepping(agent: Agent, ctx: Context, tracker: Tracker, threads: int) -> Ite
     count, seed = ctx.settings.num_envs, ctx._plan.seed("envs", ctx.env_steps)
 
     def advance() -> None:
-        step = envs.step(checked_actions(agent.act(envs.observation), ctx.action_space, count))
+        actions = choose_actions(agent, ctx._problem, envs.observation, envs.allowed, greedy=False)
+        step = envs.step(actions)
         ctx.env_steps += count
         tracker.add(step)
         agent.learn(step)

@@ -1,6 +1,6 @@
 """The oracle's columns for an agent on a tabular MDP, at the agent's own discount."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import cast
 
 import numpy as np
@@ -8,7 +8,7 @@ import numpy as np
 from fqi.checks import real_array
 from fqi.deep.agent import Agent
 from fqi.deep.envs.problems import Problem
-from fqi.deep.runner.playing import checked_actions
+from fqi.deep.runner.playing import choose_actions
 from fqi.deep.step import Array
 from fqi.mdp import MDP
 
@@ -32,15 +32,11 @@ def exact_columns(agent: Agent, problem: Problem) -> dict[str, float]:
 def greedy_policy(agent: Agent, problem: Problem) -> Array:
     """What the agent does in each state of the problem's MDP, (S, A)."""
     mdp = cast(MDP, problem.mdp)
-
-    def greedy(observations: Array) -> Array:
-        actions = agent.act(observations, greedy=True)
-        return checked_actions(actions, problem.action_space, len(observations))
-
-    # As in the environment, the first allowed action takes the place of a forbidden one.
-    chosen = _in_every_state(greedy, mdp)[:, None] == np.arange(mdp.num_actions)
-    taken = ((1 + chosen) * mdp.allowed).argmax(axis=1)
-    return np.eye(mdp.num_actions)[taken]  # type: ignore[no-any-return]
+    policy = np.zeros(mdp.allowed.shape)
+    for states, observations in _batches(mdp):
+        allowed = mdp.allowed[states] if problem.forbids else None
+        policy[states, choose_actions(agent, problem, observations, allowed, greedy=True)] = 1
+    return policy
 
 
 def value_errors(
@@ -57,6 +53,11 @@ def value_errors(
 
 
 def _in_every_state(function: Callable[[Array], Array], mdp: MDP) -> Array:
-    observations = np.arange(mdp.num_states) if mdp.features is None else mdp.features.copy()
-    starts = range(0, mdp.num_states, _STATES_AT_ONCE)
-    return np.concatenate([function(observations[i : i + _STATES_AT_ONCE]) for i in starts])
+    return np.concatenate([function(observations) for _, observations in _batches(mdp)])
+
+
+def _batches(mdp: MDP) -> Iterator[tuple[Array, Array]]:
+    """All the states, and their observations."""
+    for first in range(0, mdp.num_states, _STATES_AT_ONCE):
+        states = np.arange(first, min(first + _STATES_AT_ONCE, mdp.num_states))
+        yield states, states.copy() if mdp.features is None else mdp.features[states]

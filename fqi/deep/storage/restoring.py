@@ -7,7 +7,6 @@ import os
 import re
 import warnings
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +17,7 @@ from fqi.deep.settings import inputs_of
 from fqi.deep.storage.checkpoints import is_finite, read_checkpoint, write_checkpoint
 from fqi.deep.storage.finding import find_checkpoint
 from fqi.deep.storage.migrating import VERSION_1_DISCOUNT
+from fqi.deep.trained import Trained
 from fqi.devices import checked_device
 from fqi.envs.origin import reading
 from fqi.files import expand_home
@@ -39,12 +39,13 @@ def write_agent(
     write_checkpoint(path, about | more)
 
 
-def load(path: str | os.PathLike[str], *, trust: bool = False, **settings: Any) -> Any:
+def load(path: str | os.PathLike[str], *, trust: bool = False, **settings: Any) -> Trained:
     """The agent in a checkpoint, or in a run's best. `settings` take the place of the saved ones.
 
     A checkpoint that names a file or module of code is loaded only with `trust`, as that runs it.
     """
-    return restore(find_checkpoint(expand_home(path)), settings, trust=trust)[0]
+    agent, plan = restore(find_checkpoint(expand_home(path)), settings, trust=trust)
+    return Trained(agent, plan.problem)
 
 
 def restore(
@@ -70,12 +71,10 @@ def restore(
 
 
 def _plan(agent: object, settings: dict[str, Any], *, legacy: bool) -> Plan:
-    plan = make_plan(agent, settings)
-    if not legacy:
-        return plan
-    if plan.problem.mdp and "discount" not in plan.problem.mdp._stated:
-        plan = make_plan(agent, settings | {"discount": VERSION_1_DISCOUNT})
-    return replace(plan, problem=replace(plan.problem, legacy=True))
+    plan = make_plan(agent, settings, legacy=legacy)
+    if legacy and plan.problem.mdp and "discount" not in plan.problem.mdp._stated:
+        return make_plan(agent, settings | {"discount": VERSION_1_DISCOUNT}, legacy=True)
+    return plan
 
 
 def _settings(saved: Mapping[str, Any], changes: Mapping[str, Any], trust: bool) -> dict[str, Any]:

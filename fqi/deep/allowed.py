@@ -1,0 +1,72 @@
+"""Choosing among allowed actions. A mask is (B, A), or None where nothing is ever forbidden."""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fqi.deep.step import Array, Flags, Step
+from fqi.mdp import MDP
+
+# Its softmax is exactly 0. Unlike -inf, it leaves entropies and their gradients finite.
+_NEVER = -1e30
+
+Values = TypeVar("Values", Tensor, Array)
+
+
+def among(values: Values, allowed: Flags | None) -> Values:
+    """Q-values or logits, in which no maximum and no draw finds a forbidden action."""
+    if allowed is None:
+        return values
+    if isinstance(values, Tensor):
+        return values.masked_fill(torch.as_tensor(~allowed, device=values.device), _NEVER)
+    return np.where(allowed, values, _NEVER)
+
+
+def random_actions(
+    rng: np.random.Generator, num_actions: int, count: int, allowed: Flags | None
+) -> Array:
+    """Uniform draws, (B,)."""
+    if allowed is None:
+        return rng.integers(num_actions, size=count)
+    return np.asarray(among(rng.random(allowed.shape), allowed).argmax(axis=1))
+
+
+def joined_allowed(steps: Sequence[Step]) -> Flags | None:
+    """The masks of all the steps' rows, in order."""
+    masks = [step.allowed for step in steps if step.allowed is not None]
+    return np.concatenate(masks) if masks else None
+
+
+def or_first_allowed(actions: Array, allowed: Flags | None) -> Array:
+    """What a `legacy` agent means by a forbidden action."""
+    if allowed is None:
+        return actions
+    is_allowed = allowed[np.arange(len(actions)), actions]
+    return np.where(is_allowed, actions, allowed.argmax(axis=1))
+
+
+class AllowedByObservation:
+    """The masks of an MDP's observations, for where the states behind them are not known."""
+
+    def __init__(self, mdp: MDP) -> None:
+        self._mdp = mdp
+        self._states: dict[bytes, list[int]] = {}
+        if mdp.features is not None:
+            for state, features in enumerate(mdp.features):
+                self._states.setdefault(features.tobytes(), []).append(state)
+
+    def __call__(self, observations: Array) -> Flags:
+        if self._mdp.features is None:
+            return np.asarray(self._mdp.allowed[observations])
+        return np.array([self._of_features(row) for row in observations.astype(np.float32)])
+
+    def _of_features(self, features: Array) -> Flags:
+        masks = self._mdp.allowed[self._states.get(features.tobytes(), [])]
+        if not len(masks) or (masks != masks[0]).any():
+            raise ValueError(
+                f"the features {features.tolist()!r:.80} do not tell which actions are allowed"
+            )
+        return np.asarray(masks[0])
