@@ -30,7 +30,7 @@ _IDLE = re.compile(
     r"diagnostic|log_proj_qstar|snapshot_every|(.*\.)?"
     r"(seed|exp_name|exp_id|unique_id|uuid|log_dir)"
 )
-_FOLDERS = re.compile(r"^.*/(?=[^/]*\.(py:|\w+$))")
+_FOLDERS = re.compile(r"(?:^.*?|\S*)/(?=[^/]+?\.(?:py:|\w+\s*(?:\(|$)))")
 _DIGEST_LETTERS = 6
 
 
@@ -226,6 +226,8 @@ def _labels(first: pd.DataFrame, name: str) -> list[str]:
     if name + DIGEST_SUFFIX not in first:
         return values
     files = list(zip(values, _as_texts(first[name + DIGEST_SUFFIX]), strict=True))
+    if _follows_from_the_env(first, name):
+        files = [(path, digest and "any") for path, digest in files]
     spellings: defaultdict[str, defaultdict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
     for path, digest in set(files):
         spellings[_FOLDERS.sub("", path)][digest].add(path)
@@ -248,11 +250,23 @@ def _labels(first: pd.DataFrame, name: str) -> list[str]:
 
 
 def _has_versions(first: pd.DataFrame, name: str) -> bool:
-    if name + DIGEST_SUFFIX not in first:
+    if name + DIGEST_SUFFIX not in first or _follows_from_the_env(first, name):
         return False
     files = set(zip(_as_texts(first[name]), _as_texts(first[name + DIGEST_SUFFIX]), strict=True))
     versions = {(_FOLDERS.sub("", path), digest) for path, digest in files}
     return len(versions) > len({short for short, _ in versions})
+
+
+def _follows_from_the_env(first: pd.DataFrame, name: str) -> bool:
+    """The digest of a user's features is of their values, which differ between environments."""
+    if name != "features":
+        return False
+    shorts = [_FOLDERS.sub("", path) for path in _as_texts(first[name])]
+    digests = _as_texts(first[name + DIGEST_SUFFIX])
+    if any(digest.startswith("r") for digest in digests):  # a built-in's revision
+        return False
+    cells = set(zip(_labels(first, "env"), shorts, digests, strict=True))
+    return len(cells) == len({(env, short) for env, short, _ in cells})
 
 
 def _as_texts(column: pd.Series) -> list[str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 import pandas as pd
 
 from fqi.analysis.aggregates import Average, aggregate, final_values, paired_differences
@@ -164,13 +165,15 @@ def _settings(grouping: Grouping) -> Table:
 
 
 def _intervals(estimates: pd.DataFrame) -> list[str]:
-    def text(x: float) -> str:
-        return format(x, "z.3f" if abs(x) < 100 else ".4g")
-
-    return [
-        text(value) + (f" ({text(low)} to {text(high)})" if pd.notna(low) else "")
-        for value, low, high in estimates[["value", "low", "high"]].to_numpy(float)
-    ]
+    texts = []
+    for value, low, high in estimates[["value", "low", "high"]].to_numpy(float):
+        size = np.fmax.reduce(np.abs([value, low, high]))
+        digits = "z.3f" if 0.01 <= size < 100 else "z.4g"
+        text = format(value, digits)
+        if pd.notna(low):
+            text += f" ({low:{digits}} to {high:{digits}})"
+        texts.append(text)
+    return texts
 
 
 def _from_frame(cells: pd.DataFrame, caption: str) -> Table:

@@ -146,6 +146,14 @@ def test_runs_of_two_versions_are_no_pair_and_a_moved_file_is_one_version(tmp_pa
     assert found.left_out == "no partner, as the nearest run differs in env: run002"
 
 
+def test_a_users_features_are_one_version_on_all_environments(tmp_path):
+    for env in "ab":
+        write_run(tmp_path, [1], env=env, features="my.py:f", features_digest=env * 16)
+    assert list(aggregate(fqi.load_results(tmp_path), Y).runs) == [2]
+    write_run(tmp_path, [0], env="a", seed=1, features="my.py:f", features_digest="c" * 16)
+    assert list(aggregate(fqi.load_results(tmp_path).query("env == 'a'"), Y).value) == [1, 0]
+
+
 def test_a_crowded_figure_pools_no_versions(tmp_path):
     for lr, digest in itertools.product(range(8), "ab"):
         write_run(tmp_path, [lr], lr=lr, loss="my.py:f", loss_digest=digest)

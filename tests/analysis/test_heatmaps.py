@@ -85,16 +85,39 @@ def test_the_command_draws_and_animates_a_run_folder(run):
     assert abs(frames[1] - frames[0]).mean() > 5 * abs(frames[2] - frames[1]).mean()
 
 
+def sweep(flags):
+    command = f"sweep --arch tabular --optimizer lstsq --seed 0 --workers 1 {flags}"
+    assert main(command.split()) == 0
+    return next(Path("runs").glob("*/q.npz")).parent
+
+
+def test_a_converged_munchausen_run_has_no_error(in_tmp_path):
+    Path("map.txt").write_text("SOR#\n")
+    operator = "munchausen(scale=0.5,clip=None)"
+    run = sweep(f"--env map.txt --operator {operator} --ent-wt 0.5 --discount 0.5 --iterations 60")
+    assert_allclose(cells(run, "error")[0], [0, 0, 0, NAN], atol=1e-5)
+
+
+def test_a_run_without_a_digest_knows_its_mdp_by_its_log(in_tmp_path):
+    run = sweep("--env grid16onehot --iterations 2")
+    assert cells(run, "error", env="grid16onehot")[0].shape == (16,)
+    with pytest.raises(ValueError, match="that is not the MDP"):
+        cells(run, "error", env="grid16sparse")
+
+
 def test_the_mdp_must_be_the_runs_own_and_code_is_not_run_unasked(run, made):
     Path("my.py").write_text("raise SystemExit('it ran')")
     for changes, message in [
-        ({"env_digest": "other"}, "has changed since the run; name the MDP with --env"),
+        ({"env_digest": "0" * 16}, "has changed since the run; name the MDP with --env"),
         ({"env": "moved.txt"}, "moved.txt.*name the MDP with --env"),
         ({"env": "my.py:make"}, "is code, which is not run unasked"),
     ]:
         edit(run, **changes)
         with pytest.raises(ValueError, match=message):
             cells(run, "value")
+    with pytest.raises(ValueError, match="that is not the MDP of run"):
+        cells(run, "value", env=made.parents[1] / "map.txt")
+    shutil.copy(made / "params.json", run)
     assert cells(run, "value", env=made.parents[1] / "map.txt")[0][2] == pytest.approx(2)
     for mdp, message in [("cliffwalk", "only a grid"), ("grid16onehot", "has a Q of shape")]:
         with pytest.raises(ValueError, match=message):
