@@ -8,8 +8,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-_FIRST_SIGMA = 0.017
-
 
 class StateLinear(nn.Linear):
     """A linear layer that also takes one-hot states as their indices, and then looks them up."""
@@ -25,13 +23,14 @@ class NoisyLinear(nn.Linear):
     """W = μ + σ ε with independent Gaussian ε (Fortunato et al., 2018). In eval mode, W = μ.
 
     An output is then Gaussian too, so it is drawn directly. That gives each sample its own W, for
-    one draw per output in place of one per weight.
+    one draw per output in place of one per weight. σ starts at `sigma` / √inputs.
     """
 
-    def __init__(self, inputs: int, outputs: int) -> None:
+    def __init__(self, inputs: int, outputs: int, *, sigma: float) -> None:
         super().__init__(inputs, outputs)
-        self.weight_sigma = nn.Parameter(torch.full_like(self.weight, _FIRST_SIGMA))
-        self.bias_sigma = nn.Parameter(torch.full_like(self.bias, _FIRST_SIGMA))
+        first = sigma / math.sqrt(inputs)
+        self.weight_sigma = nn.Parameter(torch.full_like(self.weight, first))
+        self.bias_sigma = nn.Parameter(torch.full_like(self.bias, first))
 
     def forward(self, input: Tensor) -> Tensor:
         mean = super().forward(input)

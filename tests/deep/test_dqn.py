@@ -1,18 +1,38 @@
+import copy
 import sys
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
 
 import fqi
 from fqi import deep
+from fqi.deep.agents.prioritizing import draw_batch
+from fqi.deep.agents.support import possible_returns, seen_returns
 from fqi.deep.buffers.replay import Batch
 
-from agents import built, corridor
-from examples import one_state
+from agents import Counting, built, corridor
+from examples import from_rows, one_state
 
 TINY = {"env": corridor(), "arch": "16", "eval_episodes": 0, "warmup_steps": 20, "batch_size": 16}
 RAINBOW = ("double", "dueling", "noisy", "prioritized")
+
+
+class Bandit(gymnasium.Env):
+    """One step, whose rewards an agent cannot know beforehand."""
+
+    observation_space, action_space = spaces.Box(0, 1, (1,)), spaces.Discrete(2)
+
+    def __init__(self, rewards):
+        self.rewards = rewards
+
+    def reset(self, *, seed=None, options=None):
+        return np.ones(1, np.float32), {}
+
+    def step(self, action):
+        return np.ones(1, np.float32), self.rewards[action], True, False, {}
 
 
 def transitions(discounts):
@@ -73,6 +93,7 @@ def test_each_part_changes_each_head(head, part):
 
 def test_rainbow_is_a_preset():
     parts = dict.fromkeys(RAINBOW, True) | {"n_steps": 3, "head": "c51"}
+    parts |= {"optimizer_eps": 0.005 / 32, "max_grad_norm": 10}
     runs = deep.run("rainbow", **TINY, steps=60), deep.run("dqn", **TINY, **parts, steps=60)
     np.testing.assert_array_equal(*(run.agent.q_values(np.arange(4)) for run in runs))
 
@@ -91,12 +112,12 @@ def test_the_target_is_copied_every_so_many_updates(steps, in_step):
     assert torch.equal(state["network"]["last.bias"], state["target"]["last.bias"]) == in_step
 
 
-@pytest.mark.parametrize(("priority", "power"), [("loss", 2), ("error", 1)])
+@pytest.mark.parametrize(("priority", "power"), [("loss", 2), (None, 1)])
 def test_priorities_leave_out_the_weights_and_the_loss_has_them(priority, power):
     agent = deep.run("dqn", **TINY, steps=60, prioritized=True, priority=priority).agent
     rng = agent._replay._rng
     before = rng.bit_generator.state
-    batch = agent._replay.sample(16, priority_beta=0.4 + 0.6 * 60 / 100_000)
+    batch = agent._replay.sample(16, priority_beta=1)
     rng.bit_generator.state = before
     outputs, target, _ = agent._compare(batch)
     error = (outputs - target).abs().numpy(force=True)[:, 0]
@@ -106,6 +127,55 @@ def test_priorities_leave_out_the_weights_and_the_loss_has_them(priority, power)
     assert stored == pytest.approx(error**power + 1e-5, rel=1e-4)
     logged = agent._ctx._recorded["loss_total"][-1]
     assert logged.item() == pytest.approx((batch.weight * error**2).mean(), rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"), [("dqn", {"loss": "huber"}), ("c51", {}), ("qrdqn", {})]
+)
+def test_the_priority_is_the_error_of_a_value_and_the_loss_of_a_distribution(name, settings):
+    agent = deep.run(name, **TINY, **settings, steps=60, prioritized=True).agent
+    batch = copy.deepcopy(agent._replay).sample(16)
+    outputs, target, _ = agent._compare(batch)
+    expected = (
+        (outputs - target)[:, 0].abs() if name == "dqn" else agent._head.loss(outputs, target)
+    )
+    agent._update()
+    stored = agent._replay._priorities.masses[batch.slot] ** (1 / 0.6)
+    assert stored == pytest.approx(expected.numpy(force=True) + 1e-5, rel=1e-4)
+
+
+@pytest.mark.parametrize(("settings", "beta"), [({}, 0.55), ({"priority_beta_steps": 120}, 0.7)])
+def test_beta_rises_over_the_whole_run(settings, beta):
+    replay = deep.run("dqn", **TINY, steps=60, prioritized=True).agent._replay
+    with built("dqn", **TINY, **settings, steps=240, prioritized=True) as (_, ctx):
+        ctx.env_steps = 60
+        batch = draw_batch(replay, ctx)
+    weight = replay._priorities.masses[batch.slot] ** -beta
+    assert batch.weight == pytest.approx(weight / weight.max(), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "eps"),
+    [("dqn", 1.5e-4), ("c51", 3.125e-4), ("qrdqn", 3.125e-4), ("rainbow", 1.5625e-4)],
+)
+def test_atari_has_the_published_epsilon_and_clip(name, eps):
+    with built(name, env="atari:pong", arch="4", buffer_size=100) as (agent, ctx):
+        assert agent._optimizer.param_groups[0]["eps"] == pytest.approx(eps)
+        assert ctx.settings.max_grad_norm == 10
+    if ctx.settings.head == "c51":
+        assert agent._head.atoms[[0, -1]].tolist() == [-10, 10]
+
+
+def test_the_gradient_is_clipped():
+    agent = deep.run("dqn", **TINY, steps=24, max_grad_norm=1e-3).agent
+    gradient = torch.cat([x.grad.ravel() for x in agent.network.parameters()])
+    assert gradient.norm().item() == pytest.approx(1e-3, rel=1e-3)
+
+
+def test_noise_starts_by_each_layers_inputs():
+    with built("rainbow", env="gym:CartPole-v1", arch="25x100", noisy_sigma=0.2) as (agent, _):
+        sigmas = [x for name, x in agent.network.named_parameters() if name.endswith("_sigma")]
+    assert [x.unique().item() for x in sigmas] == pytest.approx([0.1, 0.1, 0.04, 0.04, 0.02, 0.02])
 
 
 @pytest.mark.parametrize("loss", ["mse", "huber"])
@@ -144,11 +214,74 @@ def test_an_update_stays_on_the_device(head):
     assert {x.grad.device.type for x in agent.network.parameters()} == {"meta"}
 
 
-def test_atoms_suit_the_mdp():
-    with built("c51", env="cliffwalk") as (agent, _):
-        assert agent._head.atoms[[0, -1]].tolist() == pytest.approx([-2.5, 12.5])
-    with pytest.raises(ValueError, match=r"v_min \(30\) must be below v_max \(12.5\)"):
-        deep.run("c51", env="cliffwalk", v_min=30)
+@pytest.mark.parametrize(
+    ("discount", "expected"), [(0.5, (-4, 30)), (0.99, (-200, 100)), (1, (-23, 40))]
+)
+def test_only_rewards_that_can_repeat_add_up(discount, expected):
+    """Action 0 loops for 1 or -2, 1 ends for 30 or -3, and 2 is forbidden."""
+    mdp = fqi.MDP(
+        [0] * 5,
+        [0, 0, 1, 1, 2],
+        [0, 0, -1, -1, 0],
+        [0.5, 0.5, 0.5, 0.5, 1],
+        [1, -2, 30, -3, -np.inf],
+        discount=discount,
+        horizon=10,
+    )
+    assert possible_returns(mdp) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("env", ["cliffwalk", "garnet", "gym:Taxi-v4"])
+def test_atoms_hold_every_target_of_an_mdp(env):
+    with built("c51", env=env, arch="2") as (agent, ctx):
+        low, high = agent._head.atoms[[0, -1]].tolist()
+    q = fqi.solve(ctx.mdp).q
+    assert low < q.min() <= q.max() < high
+
+
+def test_a_range_that_misses_an_mdps_returns_is_refused():
+    with pytest.raises(ValueError, match=r"v_min \(30\) must be below v_max \(1.1\)"):
+        deep.run("c51", env=corridor(), v_min=30)
+
+
+@pytest.mark.parametrize(
+    ("discount", "cut", "expected"),
+    [(0.5, False, (-2, 4)), (0.5, True, (-8 / 3, 8)), (1, True, (0, 4))],
+)
+def test_the_returns_of_an_episode(discount, cut, expected):
+    assert seen_returns([3, -4, 4], discount, cut=cut) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("ends", "expected"), [({}, [0, 11]), ({"v_max": 5}, [-0.5, 5])])
+def test_atoms_grow_with_the_returns_and_are_saved(ends, expected, tmp_path):
+    settings = {"env": lambda: Counting(4), "discount": 1, "steps": 40, "eval_episodes": 0}
+    deep.run("c51", **settings, **ends).save(tmp_path / "c51.pt")
+    agent = deep.load(tmp_path / "c51.pt", env=settings["env"])
+    assert agent._head.atoms[[0, -1]].tolist() == pytest.approx(expected)
+
+
+def test_atoms_grow_in_an_episode_that_never_ends():
+    settings = {"num_envs": 1, "discount": 0.5, "warmup_steps": 10**4, "eval_episodes": 0}
+    agent = deep.run("c51", env=lambda: Counting(10**9), steps=1000, **settings).agent
+    assert agent._head.atoms[-1].item() == pytest.approx(2200)
+
+
+@pytest.mark.parametrize("known", [True, False])
+@pytest.mark.parametrize(
+    ("name", "rewards"),
+    [
+        ("c51", [150, 300]),
+        ("c51", [2e-6, 1e-6]),
+        ("c51", [-3e5, -2e5]),
+        ("rainbow", [150, 300]),
+    ],
+)
+def test_it_learns_rewards_of_any_size(name, rewards, known):
+    mdp = from_rows([(0, 0, -1, 1), (0, 1, -1, 1)], [rewards])
+    env, seen = (mdp, np.zeros(1, int)) if known else (lambda: Bandit(rewards), np.ones((1, 1)))
+    result = deep.run(name, env=env, steps=1400, eval_episodes=1, log_period_steps=1400)
+    assert result.progress.returns_eval.iloc[-1] == max(rewards)
+    assert result.agent.q_values(seen)[0] == pytest.approx(rewards, rel=0.05, abs=0)
 
 
 @pytest.mark.parametrize(("noisy", "epsilon"), [(True, 0), (False, 1)])

@@ -113,8 +113,8 @@ def test_targets_carry_no_gradient_and_never_broadcast(loss):
 def test_a_noisy_layer_has_the_distribution_of_noisy_weights():
     with torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(0)
-        layer, x, draws = NoisyLinear(3, 2), tensor([1.0, -2, 3]), 40_000
-        assert layer.weight_sigma.unique().tolist() == pytest.approx([0.017])
+        layer, x, draws = NoisyLinear(3, 2, sigma=0.5), tensor([1.0, -2, 3]), 40_000
+        assert layer.weight_sigma.unique().tolist() == pytest.approx([0.5 / 3**0.5])
         layer.weight_sigma.uniform_(-1, 1)
         weights = layer.weight + layer.weight_sigma * torch.randn(draws, 2, 3)
         literal = weights @ x + layer.bias + layer.bias_sigma * torch.randn(draws, 2)

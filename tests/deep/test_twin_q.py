@@ -175,7 +175,7 @@ def test_an_update_follows_the_definition(name, ent_wt, munchausen, truncate):
     assert_gradient(sum(q_losses), before._critics, agent._critics)
     found = [logged[column].item() for column in ("target", "q1_loss", "q2_loss")]
     assert found == pytest.approx([x.item() for x in (y.mean(), *q_losses)], rel=1e-4)
-    unweighted = (errors[0] ** 2 + errors[1] ** 2) / 2 + 1e-5
+    unweighted = (errors[0].abs() + errors[1].abs()) / 2 + 1e-5
     masses = agent._replay._priorities.masses[batch.slot]
     assert masses == pytest.approx(unweighted.detach().numpy(), rel=1e-3)
     networks = before._targets, agent._critics, agent._targets

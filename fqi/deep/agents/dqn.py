@@ -9,9 +9,9 @@ has no noise.
 
 import copy
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -20,10 +20,24 @@ from fqi.deep.agents.dqn_settings import DQNSettings
 from fqi.deep.agents.heads import Categorical, Head, Quantiles, Scalar
 from fqi.deep.agents.optimizing import Parts, descend, load_states, make_optimizer, states_of
 from fqi.deep.agents.prioritizing import draw_batch, make_replay, prioritize, ramp
+from fqi.deep.agents.support import Support
 from fqi.deep.allowed import among, random_actions
+from fqi.deep.bodies import Linear
 from fqi.deep.buffers.replay import Batch
 from fqi.deep.step import Array, Flags, Step
 from fqi.networks import NoisyLinear
+
+_SMALL_DEFAULTS = {
+    "arch": "128x128",
+    "lr": 1e-3,
+    "batch_size": 64,
+    "warmup_steps": 1000,
+    "target_period_updates": 25,
+    "noisy_sigma": 0.5,
+    "epsilon_start": 1.0,  # also with noise, which is too weak in a small network
+    "epsilon_end": 0.05,
+    "epsilon_steps": 20_000,
+}
 
 
 class QNetwork(nn.Module):
@@ -31,7 +45,9 @@ class QNetwork(nn.Module):
 
     def __init__(self, ctx: Context, outputs: int) -> None:
         super().__init__()
-        linear = NoisyLinear if ctx.settings.noisy else nn.Linear
+        linear: Linear = nn.Linear
+        if ctx.settings.noisy:
+            linear = partial(NoisyLinear, sigma=ctx.settings.noisy_sigma)
         self._dueling, self._outputs = ctx.settings.dueling, outputs
         self.body, width = ctx.body(linear)
         self.last = linear(width, (ctx.num_actions + self._dueling) * outputs)
@@ -56,16 +72,8 @@ class QNetwork(nn.Module):
 class DQN:
     Settings = DQNSettings
     defaults: ClassVar[dict[str, Any]] = {"num_envs": 4}
-    small_defaults: ClassVar[dict[str, Any]] = {
-        "arch": "128x128",
-        "lr": 1e-3,
-        "batch_size": 64,
-        "warmup_steps": 1000,
-        "target_period_updates": 25,
-        "epsilon_start": 1.0,  # also with noise, which is too weak in a small network
-        "epsilon_end": 0.05,
-        "epsilon_steps": 20_000,
-    }
+    # These rewards are not clipped, and a clipped gradient would undercount a rare, large one.
+    small_defaults: ClassVar[dict[str, Any]] = _SMALL_DEFAULTS | {"max_grad_norm": 0.0}
 
     def __init__(self, ctx: Context) -> None:
         self._ctx, settings = ctx, ctx.settings
@@ -73,7 +81,9 @@ class DQN:
         self._head = _make_head(ctx)
         self.network = QNetwork(ctx, self._head.size).to(ctx.device)
         self._target = copy.deepcopy(self.network).eval().requires_grad_(False)
-        self._optimizer = make_optimizer("adam", self.network.parameters(), settings.lr)
+        self._optimizer = make_optimizer(
+            "adam", self.network.parameters(), settings.lr, eps=settings.optimizer_eps
+        )
         self._parts: Parts = {
             "network": self.network,
             "target": self._target,
@@ -81,6 +91,7 @@ class DQN:
         }
         self._replay = make_replay(ctx)
         self._updates = 0
+        self._priority = settings.priority or ("error" if settings.head == "scalar" else "loss")
         start, end = (0, 0) if settings.noisy else (1, 0.02)
         self._first_epsilon = start if settings.epsilon_start is None else settings.epsilon_start
         self._last_epsilon = end if settings.epsilon_end is None else settings.epsilon_end
@@ -107,6 +118,8 @@ class DQN:
 
     def learn(self, step: Step) -> None:
         self._replay.add(step)
+        if isinstance(self._head, Categorical):
+            self._head.support.observe(step)
         if self._replay.steps < self._settings.warmup_steps or not len(self._replay):
             return
         now, period = self._ctx.env_steps, self._settings.update_period_steps
@@ -120,7 +133,7 @@ class DQN:
     def set_state(self, state: Mapping[str, Any]) -> None:
         load_states(self._parts, state)
         self._updates = state["updates"]
-        if isinstance(self._head, Categorical):  # their range may have come from another env
+        if isinstance(self._head, Categorical):  # their range may have grown
             self._head.atoms.copy_(state["atoms"])
 
     def _compare(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
@@ -141,12 +154,12 @@ class DQN:
         outputs, target, following = self._compare(batch)
         per_sample = self._head.loss(outputs, target)
         loss = (ctx.tensor(batch.weight) * per_sample).mean()
-        descend(self._optimizer, loss)
+        descend(self._optimizer, loss, max_grad_norm=settings.max_grad_norm)
 
         q = self._head.q(outputs.detach())
         if settings.prioritized:
             priority = per_sample.detach()
-            if settings.priority == "error":
+            if self._priority == "error":
                 reward, discount = ctx.tensor(batch.reward), ctx.tensor(batch.discount)
                 priority = q - reward - discount * self._head.q(following)
             prioritize(self._replay, batch, priority)
@@ -164,18 +177,22 @@ class DQN:
 
 
 class C51(DQN):
-    defaults: ClassVar[dict[str, Any]] = DQN.defaults | {"head": "c51"}
+    defaults: ClassVar[dict[str, Any]] = DQN.defaults | {"head": "c51", "optimizer_eps": 0.01 / 32}
+    small_defaults: ClassVar[dict[str, Any]] = _SMALL_DEFAULTS
 
 
 class QRDQN(DQN):
-    defaults: ClassVar[dict[str, Any]] = DQN.defaults | {"head": "quantile", "lr": 5e-5}
+    defaults: ClassVar[dict[str, Any]] = C51.defaults | {"head": "quantile", "lr": 5e-5}
+    small_defaults: ClassVar[dict[str, Any]] = _SMALL_DEFAULTS
 
 
 class Rainbow(DQN):
     defaults: ClassVar[dict[str, Any]] = C51.defaults | {
         **dict.fromkeys(("double", "dueling", "noisy", "prioritized"), True),
         "n_steps": 3,
+        "optimizer_eps": 0.005 / 32,
     }
+    small_defaults: ClassVar[dict[str, Any]] = _SMALL_DEFAULTS
 
 
 def _make_head(ctx: Context) -> Head:
@@ -184,19 +201,4 @@ def _make_head(ctx: Context) -> Head:
         return Scalar(ctx._inputs["loss"])
     if settings.head == "quantile":
         return Quantiles(settings.atoms)
-    low, high = _range_of_returns(ctx)
-    low = low if settings.v_min is None else settings.v_min
-    high = high if settings.v_max is None else settings.v_max
-    if low >= high:
-        raise ValueError(f"v_min ({low:g}) must be below v_max ({high:g})")
-    return Categorical(low, high, settings.atoms, ctx.device)
-
-
-def _range_of_returns(ctx: Context) -> tuple[float, float]:
-    """On an MDP, what Q*, the rewards and 0 span, and a quarter more. Elsewhere, the custom."""
-    if not (ctx.mdp and (oracle := ctx._problem.oracle)):
-        return (-10, 10) if ctx._problem.stack else (-100, 100)
-    values = np.stack([oracle.scored(oracle.q_star), oracle.scored(ctx.mdp.rewards)])
-    low, high = values.min(initial=0), values.max(initial=0)
-    margin = (high - low) / 4 or 1
-    return low - margin, high + margin
+    return Categorical(Support(ctx))

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fqi import losses
+from fqi.deep.agents.support import Support
 from fqi.registry import Part
 
 
@@ -49,10 +50,10 @@ class Scalar:
 
 
 class Categorical:
-    """C51 (Bellemare et al., 2017): logits over fixed atoms z, and the target r + γ z."""
+    """C51 (Bellemare et al., 2017): logits over atoms z, and the target r + γ z."""
 
-    def __init__(self, low: float, high: float, size: int, device: torch.device) -> None:
-        self.size, self.atoms = size, torch.linspace(low, high, size, device=device)
+    def __init__(self, support: Support) -> None:
+        self.support, self.atoms, self.size = support, support.atoms, len(support.atoms)
 
     def q(self, outputs: Tensor) -> Tensor:
         return outputs.softmax(-1) @ self.atoms

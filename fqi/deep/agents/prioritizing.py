@@ -25,8 +25,8 @@ class PrioritySettings(Settings):
     priority_beta: float = setting(
         0.4, "the first exponent of the weights", FRACTION.number, only_with=PRIORITIZED
     )
-    priority_beta_steps: int = setting(
-        100_000, "steps in which that rises to 1", COUNT.integer, only_with=PRIORITIZED
+    priority_beta_steps: int | None = setting(
+        None, "steps in which that rises to 1; by default all", COUNT.integer, only_with=PRIORITIZED
     )
 
 
@@ -38,7 +38,8 @@ def make_replay(ctx: Context) -> Replay:
 
 def draw_batch(replay: Replay, ctx: Context, newest: int | None = None) -> Batch:
     settings = ctx.settings
-    beta = ramp(settings.priority_beta, 1, ctx.env_steps / settings.priority_beta_steps)
+    progress = ctx.env_steps / (settings.priority_beta_steps or settings.steps)
+    beta = ramp(settings.priority_beta, 1, progress)
     return replay.sample(settings.batch_size, priority_beta=beta, newest=newest)
 
 

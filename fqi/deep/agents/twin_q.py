@@ -151,7 +151,7 @@ class SAC:
         descend(self._actor_optimizer, loss)
         _follow(self._targets, self._critics, self._settings.target_rate)
         if self._settings.prioritized:
-            prioritize(self._replay, batch, errors.mean(0))
+            prioritize(self._replay, batch, (q - target).abs().mean(0))
         logged["q1_loss"], logged["q2_loss"] = q_losses.detach()
         return logged | {"target": target.mean(), "values": q.detach().mean()}
 

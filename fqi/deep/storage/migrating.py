@@ -8,8 +8,14 @@ from typing import Any
 
 VERSION_1_DISCOUNT = 0.99  # where neither the run nor its MDP stated one
 
+_DQN = {"optimizer_eps": 1e-8, "max_grad_norm": 0.0}
 # For each built-in agent: the settings that were added since, with the values that it had then.
-_ADDED_SETTINGS: dict[str, dict[str, Any]] = {}
+_ADDED_SETTINGS: dict[str, dict[str, Any]] = {
+    "dqn": _DQN,
+    "c51": _DQN,
+    "qrdqn": _DQN,
+    "rainbow": _DQN,
+}
 
 
 def settings_of_version_1(agent: str, stored: Mapping[str, Any]) -> dict[str, Any]:
