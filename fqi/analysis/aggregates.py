@@ -11,7 +11,7 @@ import pandas as pd
 
 from fqi.analysis.columns import check_name, numbers
 from fqi.analysis.grouping import Grouping, Names, as_text, group_runs
-from fqi.analysis.pairing import Matcher, describe_left_out, pair_runs
+from fqi.analysis.pairing import Matcher, describe_left_out, pair_runs, unread_settings
 from fqi.analysis.statistics import STATISTICS, Estimate, estimate
 from fqi.checks import COUNT
 from fqi.run_folder import CUT_SHORT
@@ -67,7 +67,8 @@ def paired_differences(
     is_base = _at_baseline(grouping, baseline)
     finals, settings = final_values(results, y, average.last), _as_given(results, grouping)
     same = _to_agree_on(grouping)
-    matcher, cell = Matcher.on(grouping, same), runs.groupby(same).ngroup()
+    matcher = Matcher.on(grouping, same, unread_settings(results, grouping, same, is_base))
+    cell = runs.groupby(same).ngroup()
 
     groups = [group for _, group in grouping.only(~is_base).split(grouping.keys)]
     base = runs.index[is_base]

@@ -1,17 +1,23 @@
 """Each run's partner at a baseline, and the reason why a run has none.
 
 Two runs agree on a setting if its values are equal, or if fqi chose both. So the backend that
-follows from a loss, or the optimiser that follows from an architecture, keeps no runs apart.
+follows from a loss, or the optimiser that follows from an architecture, keeps no runs apart. Nor
+does a setting that one of them never reads, such as the number of samples with exact data.
 """
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from fqi.analysis.columns import setting_names
+from fqi.analysis.finding import UNKNOWN
 from fqi.analysis.grouping import Grouping
+from fqi.fitted.catalog import DATA, DATA_SETTINGS
 from fqi.run_folder import CUT_SHORT, DAMAGED
 
 _MAX_NAMED = 20  # runs for each reason
@@ -19,22 +25,26 @@ _MAX_NAMED = 20  # runs for each reason
 
 @dataclass(frozen=True)
 class Matcher:
-    """Compares runs on the settings `names`. `codes` and `automatic` are (runs, names)."""
+    """Compares runs on the settings `names`. The arrays are (runs, names)."""
 
     runs: pd.Index
     names: list[str]
     codes: np.ndarray
     automatic: np.ndarray
+    unread: np.ndarray
 
     @classmethod
-    def on(cls, grouping: Grouping, names: list[str]) -> "Matcher":
+    def on(cls, grouping: Grouping, names: list[str], unread: pd.DataFrame) -> "Matcher":
         codes = np.column_stack([grouping.used[name].factorize()[0] for name in names])
-        automatic = grouping.automatic.reindex(columns=names, fill_value=False).to_numpy(bool)
-        return cls(grouping.used.index, names, codes, automatic)
+        automatic, idle = (
+            flags.reindex(columns=names, fill_value=False).to_numpy(bool)
+            for flags in (grouping.automatic, unread)
+        )
+        return cls(grouping.used.index, names, codes, automatic, idle)
 
     def partners(self, runs: pd.Index, among: pd.Index) -> dict[str, list[str]]:
         """For each of `runs`, those `among` that agree with it and have the most equal values."""
-        chosen = self.codes[:, ~self.automatic.any(axis=0)]
+        chosen = self.codes[:, ~(self.automatic | self.unread).any(axis=0)]
         cells = defaultdict(list)
         for i in self.runs.get_indexer(among):
             cells[chosen[i].tobytes()].append(i)
@@ -57,7 +67,52 @@ class Matcher:
 
     def _disagree(self, run: int, others: np.ndarray) -> np.ndarray:
         both_automatic = self.automatic[others] & self.automatic[run]
-        return np.asarray((self.codes[others] != self.codes[run]) & ~both_automatic)
+        agree = (self.codes[others] == self.codes[run]) | both_automatic
+        return np.asarray(~(agree | self.unread[others] | self.unread[run]))
+
+
+def unread_settings(
+    results: pd.DataFrame, grouping: Grouping, names: list[str], is_base: pd.Series
+) -> pd.DataFrame:
+    """Which runs never read a setting in which the two sides differ, and so have its default.
+
+    Such a run gets no partners whose values are to be told apart, as their mean would pool them.
+    """
+    runs = grouping.runs
+    differing = [
+        name
+        for name in names
+        if name in grouping.settings and set(runs[name][is_base]) != set(runs[name][~is_base])
+    ]
+    unread = pd.DataFrame(False, runs.index, differing)
+    if differing:
+        ours = results[results.status != UNKNOWN].drop_duplicates("run").set_index("run")
+        values = ours[setting_names(results)].astype(object)
+        found = {run: _unread(x) for run, x in values.where(values.notna(), None).T.items()}
+        for name in differing:
+            unread[name] = [name in found.get(run, ()) for run in runs.index]
+            if name in grouping.further and runs[name][is_base].nunique() > 1:
+                unread[name] &= is_base
+    return unread
+
+
+def _unread(settings: Any) -> set[str]:
+    """As far as the built-in parts say. A plugin might read any setting."""
+    if settings.get("agent") is None:
+        name, arguments = DATA.parse(settings.get("data") or "")
+        if name not in DATA.builtins or "minibatches" in arguments:
+            return set()
+        return set(DATA_SETTINGS) - set(DATA.builtins[name].traits)
+
+    from fqi.deep.catalog import AGENTS
+    from fqi.deep.plan import settings_class
+
+    if settings["agent"] not in AGENTS.builtins:
+        return set()
+    declared = fields(settings_class(AGENTS.resolve(settings["agent"])))
+    run = SimpleNamespace(**{field.name: settings.get(field.name) for field in declared})
+    conditions = {field.name: field.metadata.get("only_with") for field in declared}
+    return {name for name, when in conditions.items() if when and not when[1](run)}
 
 
 @dataclass(frozen=True)

@@ -73,6 +73,8 @@ def summary_tables(results: pd.DataFrame, max_rows: int | None = None) -> Iterat
             for column, header in shown.items()
             if kind == FITTED or has_values(rows, column)
         }
+        if kind == OTHER and (ends := final_values(rows, "step")).nunique() > 1:
+            finals["last step"] = ends  # which shows a run that was cut short
         keys = leading + others
         if max_rows:
             keys = _fewer_keys(grouping, keys, others, finals, max_rows)

@@ -69,6 +69,21 @@ def test_a_comparison_names_the_runs_that_it_left_out(tmp_path):
     assert "the nearest run differs in lr: run006" in page
 
 
+def test_a_setting_that_one_side_never_reads_keeps_no_runs_apart(tmp_path):
+    for score, data, samples in [(10, "exact", 32), (1, "sampled", 8), (4, "sampled", 64)]:
+        write_run(tmp_path / "fitted", [score], data=data, num_samples=samples)
+    results = fqi.load_results(tmp_path / "fitted")
+    found = paired_differences(results, Y, by="data", baseline="exact")
+    assert rows(found, "num_samples", "value", "unpaired") == [[8, -9, 0], [64, -6, 0]]
+    assert list(paired_differences(results, Y, by="data", baseline="sampled").pairs) == [0]
+    write_deep(tmp_path / "deep", [1], agent="sac", munchausen=False, munchausen_tau=0.03)
+    write_deep(tmp_path / "deep", [3], agent="sac", munchausen=True, munchausen_tau=1)
+    results = fqi.load_results(tmp_path / "deep")
+    assert list(paired_differences(results, "returns", by="munchausen", baseline=True).value) == [
+        -2
+    ]
+
+
 def test_by_takes_a_list(tmp_path):
     for (i, loss), lr, seed in itertools.product(enumerate(["mse", "huber"]), (1, 2), range(2)):
         write_run(tmp_path, [10 * i + lr + seed], loss=loss, lr=lr, seed=seed)

@@ -6,7 +6,7 @@ import fqi
 from fqi.analysis.summary_tables import format_summary, summary_tables
 from fqi.cli.summing import summarise
 
-from folders import write_mixture, write_run
+from folders import write_mixture, write_rllab, write_run
 
 
 def printed(text):
@@ -63,6 +63,12 @@ def test_fqi_deep_and_other_runs_share_a_folder(tmp_path, capsys):
     assert list(summary.loc["run007", ["agent", "returns", "env_steps"]]) == ["dqn", 10, 2000]
     assert list(summary.loc["run011", ["status", "iterations_logged"]]) == ["failed", 0]
     assert (tmp_path / "returns.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_another_loggers_run_that_stopped_early_shows(tmp_path):
+    write_rllab(tmp_path, [0, 0, 4], env_name="Hopper", seed=0)
+    write_rllab(tmp_path, [2], env_name="Hopper", seed=1)
+    assert "Hopper 2 3 (2 to 4) 2 (1 to 3)" in printed(format_summary(fqi.load_results(tmp_path)))
 
 
 def test_a_folder_in_which_every_run_failed(tmp_path, capsys):
