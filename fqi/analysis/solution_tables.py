@@ -67,6 +67,9 @@ def write_table(mdp: MDP, solution: Solution, path: Path) -> None:
     """A row per state: its value, a best action, and each action's Q and probability."""
     states, actions = _names(mdp)
     per_action = [f"{kind}_{name}" for kind in ("q", "policy") for name in actions]
+    if is_parquet(path):
+        _write_parquet(mdp, solution, per_action, path)
+        return
     as_text = [spreadsheet_text(str(name)) for name in actions]
     with replacing(path) as file:
         text = io.TextIOWrapper(file, encoding="utf-8", errors="replace", newline="")
@@ -81,6 +84,32 @@ def write_table(mdp: MDP, solution: Solution, path: Path) -> None:
                 [spreadsheet_text(str(name)), value, as_text[policy.argmax()], *numbers]
             )
         text.detach()
+
+
+def is_parquet(path: Path) -> bool:
+    return path.suffix.lower() == ".parquet"
+
+
+def is_parquet_table(path: Path) -> bool:
+    """Whether `write_table` wrote this Parquet file."""
+    import pyarrow.parquet
+
+    try:
+        titles = pyarrow.parquet.read_schema(path).names
+    except pyarrow.ArrowException:
+        return False
+    return ",".join(titles).startswith("state,value,action,q_")
+
+
+def _write_parquet(mdp: MDP, solution: Solution, per_action: list[str], path: Path) -> None:
+    import pyarrow.parquet
+
+    states, actions = _names(mdp)
+    best = pyarrow.array(actions).take(solution.policy.argmax(axis=1))
+    columns = [states, solution.v, best, *solution.q.T, *solution.policy.T]
+    table = pyarrow.table(columns, ["state", "value", "action", *per_action])
+    with replacing(path) as file:
+        pyarrow.parquet.write_table(table, file)
 
 
 def _names(mdp: MDP) -> tuple[Sequence[str | int], Sequence[str | int]]:

@@ -14,7 +14,7 @@ from fqi.files import expand_home
 _EXAMPLE = 'write lines such as env = ["cliffwalk", "pendulum"] or seed = 0'
 # A name that starts with a file: my.py:f(x=1), maze.txt(noise=0.1), steps.csv
 _FILE = re.compile(
-    r"(?P<path>.+?\.(?:py(?=:)|(?:npz|csv|tsv|txt|map|pt)(?!:)))(?P<rest>(?::[\w.]+)?\s*(?:\(.*\))?)",
+    r"(?P<path>.+?\.(?:py(?=:)|(?:npz|csv|tsv|txt|parquet|map|pt)(?!:)))(?P<rest>(?::[\w.]+)?\s*(?:\(.*\))?)",
     re.IGNORECASE | re.DOTALL,
 )
 
@@ -64,6 +64,8 @@ class Config:
         values = [self._read(action, each) for each in listed]
         if name in self._fields:
             self.settings[name] = values
+        elif action.nargs == "+":
+            self.options[name] = values
         elif len(values) == 1:
             self.options[name] = values[0]
         else:

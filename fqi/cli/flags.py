@@ -10,6 +10,7 @@ from typing import Any, NoReturn, get_args
 from fqi.checks import unknown_name
 from fqi.cli.config import Config
 from fqi.cli.outputs import user_path
+from fqi.envs.origin import with_columns
 
 _SWITCH_WORDS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
@@ -105,6 +106,28 @@ def _kind(annotation: Any) -> type:
     options = get_args(annotation) or (annotation,)
     words = re.findall(r"\w+", annotation) if isinstance(annotation, str) else []
     return next((x for x in (bool, int, float) if x in options or x.__name__ in words), str)
+
+
+def add_columns(parser: Parser, table: str) -> None:
+    about = f"the title of a column of {table}, as in next_state=after, or none"
+    parser.add_argument(
+        "--columns", nargs="+", type=_column, default=[], metavar="NAME=TITLE", help=about
+    )
+
+
+def naming_columns(sources: Sequence[str], columns: Sequence[tuple[str, str | None]]) -> list[str]:
+    """The sources, of which each table has the titles from --columns as its arguments."""
+    named = [with_columns(source, dict(columns)) for source in sources]
+    if not any(named):
+        raise ValueError("--columns names the columns of a table, and no table is given")
+    return [table or source for table, source in zip(named, sources, strict=True)]
+
+
+def _column(text: str) -> tuple[str, str | None]:
+    name, _, title = (part.strip() for part in text.partition("="))
+    if not (name.isidentifier() and title):
+        raise argparse.ArgumentTypeError(f"write NAME=TITLE, as in next_state=after, not {text!r}")
+    return name, None if title.lower() == "none" else title
 
 
 def checked(read: Callable[[str], Any]) -> Callable[[str], Any]:

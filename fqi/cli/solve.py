@@ -10,7 +10,7 @@ from pathlib import Path
 from fqi import dp
 from fqi.analysis import solution_tables as tables
 from fqi.analysis.saving import is_our_figure
-from fqi.cli.flags import Parser, number
+from fqi.cli.flags import Parser, add_columns, naming_columns, number
 from fqi.cli.outputs import (
     FIGURES,
     Output,
@@ -24,11 +24,13 @@ from fqi.envs import load_mdp
 from fqi.envs.rendering import grid_shape
 from fqi.mdp import MDP
 
-_is_table = begins_with('state,value,action,"?q_')
+_is_csv_table = begins_with('state,value,action,"?q_')
 
 
 def main(arguments: Sequence[str]) -> int:
     flags = _parser().parse(arguments)
+    if flags.columns:
+        (flags.source,) = naming_columns([flags.source], flags.columns)
     _check_outputs(flags)
     with redirect_stdout(sys.stderr):  # what a user's code prints would spoil the JSON
         mdp = load_mdp(flags.source, flags.discount, flags.horizon)
@@ -68,11 +70,12 @@ def _parser() -> Parser:
         parser.add_argument(flag, type=number, default=default, metavar=metavar, help=text)
     parser.add_argument("--json", action="store_true", help="print one JSON object instead")
     parser.add_argument(
-        "--out", type=user_path, metavar="FILE", help="write a .csv, a row per state"
+        "--out", type=user_path, metavar="FILE", help="write a .csv or .parquet, a row per state"
     )
     parser.add_argument(
         "--plot", type=user_path, metavar="FILE", help="draw a grid: .png, .pdf, .svg"
     )
+    add_columns(parser, "the table")
     add_overwrite(parser)
     return parser
 
@@ -80,8 +83,9 @@ def _parser() -> Parser:
 def _check_outputs(flags: argparse.Namespace) -> None:
     outputs = []
     if flags.out:
-        outputs.append(Output(flags.out, _is_table, "out"))
-        check_writable(outputs[-1], (".csv",))
+        is_ours = tables.is_parquet_table if tables.is_parquet(flags.out) else _is_csv_table
+        outputs.append(Output(flags.out, is_ours, "out"))
+        check_writable(outputs[-1], (".csv", ".parquet"))
     if flags.plot:
         outputs.append(Output(flags.plot, is_our_figure, "plot"))
         check_writable(outputs[-1], FIGURES)

@@ -4,9 +4,10 @@ import dataclasses
 from collections.abc import Sequence
 
 from fqi.cli.executing import execute
-from fqi.cli.flags import Parser
+from fqi.cli.flags import Parser, add_columns, naming_columns
 from fqi.cli.options import add_options, take_options
 from fqi.cli.summing import check_sweep_outputs, summarise, summary_files
+from fqi.envs.datasets import dataset_file
 from fqi.fitted import Settings
 from fqi.sweep import plan_jobs
 
@@ -19,9 +20,13 @@ DEFAULT_GRID: dict[str, Sequence[object]] = {
 def main(arguments: Sequence[str]) -> int:
     parser = Parser("sweep", __doc__)
     add_options(parser)
+    add_columns(parser, "the --data file, or else of the --env table")
     parser.add_settings(dataclasses.fields(Settings), DEFAULT_GRID)
     values = vars(parser.parse(arguments))
     options = take_options(values)
+    if columns := values.pop("columns"):
+        setting = "data" if any(map(dataset_file, values.get("data", ()))) else "env"
+        values[setting] = naming_columns(values.get(setting, ()), columns)
     if "diagnostic" in values:  # they change no result, so every run gets them all
         values["diagnostic"] = [list(dict.fromkeys(values["diagnostic"]))]
     with parser.blaming_config():

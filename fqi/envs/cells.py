@@ -1,117 +1,122 @@
-"""What the text of a table's cell means."""
+"""What the text of a table's cells means. `cells` is always an Arrow array of strings."""
 
 import math
 import re
-import unicodedata
-from collections.abc import Collection, Sequence
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from fqi.mdp.samples import Numbers
 
+Mask = NDArray[np.bool_]
+
 _FLAGS = {
-    **dict.fromkeys(["1", "true", "t", "yes", "y", "wahr", "vrai", "verdadero"], True),
-    **dict.fromkeys(["0", "false", "f", "no", "n", "falsch", "faux", "falso", ""], False),
+    **dict.fromkeys(["1", "1.0", "1,0", "true", "t", "yes", "y", "wahr", "vrai"], 1.0),
+    **dict.fromkeys(["0", "0.0", "0,0", "false", "f", "no", "n", "falsch", "faux", ""], 0.0),
 }
-
-# 12, 12.0, 12,0 and 1.2e+01 are integers. 012 and 12,000 are names.
-_INTEGER = re.compile(r"[+-]?(0|[1-9]\d{0,99})(\.0*|,00?|(\.\d+)?e\+?\d\d?)?", re.IGNORECASE)
+_INTEGER = r"0|-?[1-9]\d*"
+_WHOLE = r"[+-]?(0|[1-9]\d*)(\.\d*|,00?)?([eE]\+?\d\d?)?"  # also 12.0, 12,0 and 1.2e+01
+_PLAIN = r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?"
 # 1,234.5 or 1.234,5 or 1 234: digits in groups of three, where the mark's meaning is plain.
-_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([., '])\d{3}(\1\d{3})*((?!\1)[.,]\d+)?")
-# These two search many cells at once, each with a NUL on both sides. `{0}` is a point or a comma.
-_THOUSANDS_OR_DECIMAL = r"[^\d\0.,]*[1-9]\d{{0,2}}[{0}]\d{{3}}[^\d\0.,eE]*\0"
-_DOUBTFUL = rf"\0({_THOUSANDS_OR_DECIMAL})"
-_DECIMAL = rf"\0(?!{_THOUSANDS_OR_DECIMAL})[^\0{{0}}]*[{{0}}][^\0.,]*\0"
+_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([.,'\s])\d{3}(\1\d{3})*((?!\1)[.,]\d+)?")
 
 
-def name_in(cell: str) -> str:
-    """A cell without the blanks around it, and with accents and spaces in one form."""
-    bare = cell.strip().strip("\0\u200b\ufeff").strip()
-    return unicodedata.normalize("NFC", bare).replace("\xa0", " ")
+def matching(cells: Any, pattern: str) -> Mask:
+    return np.asarray(pc.match_substring_regex(cells, f"^({pattern})$"))
 
 
-def integer_in(name: str) -> int | None:
-    """The integer that a name spells, if it spells one."""
-    name = name.replace("−", "-")
-    if not (match := _INTEGER.fullmatch(name)):
-        return None
-    if not match[2]:
-        return int(name)
-    value = float(name.replace(",", "."))
-    return int(value) if value.is_integer() else None
+def tidied(cells: Any) -> Any:
+    """Without blanks around them, or quotation marks that a blank hid from the parser."""
+    cells = pc.replace_substring(pc.utf8_trim_whitespace(cells), "\xa0", " ")
+    if pc.any(pc.starts_with(cells, '"')).as_py():
+        cells = pc.replace_substring_regex(cells, '^"([^"]*)"$', r"\1")
+    return cells
 
 
-def flag_in(name: str) -> bool | None:
-    """True or false, if a name spells one of them."""
-    number = integer_in(name)
-    return _FLAGS.get(name.lower() if number is None else str(number))
+def integers_in(names: Any) -> Numbers:
+    """The integer that each name spells, or nan. 007 is a name, and beside a name, so is 1.0."""
+    values = _floats(names, matching(names, _INTEGER))
+    others = np.isnan(values) & np.asarray(pc.not_equal(names, ""))
+    spelled = pc.replace_substring(names.filter(others), "−", "-")
+    if others.any() and matching(spelled, _WHOLE).all():
+        whole = numbers_in(spelled)
+        if (whole == np.floor(whole)).all():
+            values[others] = whole
+    return values
 
 
-def integers_among(names: Collection[str]) -> dict[str, int]:
-    """The names that are integers. Beside a name such as 1,2 or 1.5, 1,0 and 1.0 are not."""
-    integers = {name: n for name in names if (n := integer_in(name)) is not None}
-    if len(integers) == len(names):
-        return integers
-    return {name: n for name, n in integers.items() if name.replace("−", "-") == str(n)}
+def flags_in(names: Any) -> Numbers:
+    """1 for true, 0 for false or nothing, and nan for anything else."""
+    values = np.array([_FLAGS.get(name.lower(), _number(name)) for name in names.to_pylist()])
+    return np.where(np.isin(values, (0, 1)), values, np.nan)
 
 
-def numbers_in(cells: Sequence[str]) -> Numbers:
+def numbers_in(cells: Any) -> Numbers:
     """Cells such as 0.25, 0,25, 25% and 1/4 as numbers. Anything else becomes nan."""
     try:
-        return np.fromiter(map(float, cells), np.float64, len(cells))
-    except ValueError:
-        return np.fromiter(map(_number_in, cells), np.float64, len(cells))
+        return np.asarray(pc.cast(cells, pa.float64()))
+    except pa.ArrowInvalid:
+        cells = tidied(cells)
+    plain = matching(cells, _PLAIN)
+    values = _floats(pc.replace_substring(cells, ",", "."), plain)
+    if not plain.all():
+        others = cells.filter(~plain)
+        distinct = pc.unique(others)
+        numbers = np.array([_number(text) for text in distinct.to_pylist()])
+        values[~plain] = numbers[np.asarray(pc.index_in(others, distinct))]
+    return values
 
 
-def _number_in(cell: str) -> float:
+def padded_decimals(cells: Any) -> NDArray[np.int32]:
+    """How many decimals a number has that ends in 0: 3 for 0.500 and for 50.0%. Otherwise 0."""
+    cells = pc.utf8_rtrim(cells, ' "')
+    is_percent = np.asarray(pc.ends_with(cells, "%"))
+    is_padded = np.asarray(pc.ends_with(pc.utf8_rtrim(cells, " %"), "0"))
+    digits = pc.replace_substring_regex(cells.filter(is_padded), r"^.*[.,](\d*)[ %]*$|^.*$", r"\1")
+    decimals = np.zeros(len(cells), dtype=np.int32)
+    decimals[is_padded] = np.asarray(pc.utf8_length(digits)) + 2 * is_percent[is_padded]
+    return decimals
+
+
+def ambiguous(cells: Any, separator: str) -> Mask:
+    """Which numbers, such as 1,250, have a mark that may group thousands.
+
+    It is a decimal mark if the other numbers use it so. Where none has a mark, semicolons between
+    the cells go with commas, and all else with points.
+    """
+    doubtful = matching(cells, r"[^\d.,]*[1-9]\d{0,2}[.,]\d{3}[^\d.,eE]*")
+    if not doubtful.any():
+        return doubtful
+    others = cells.filter(~doubtful)
+    decimal = {mark for mark in ".," if matching(others, f"[^{mark}]*[{mark}][^.,]*").any()}
+    grouping = {mark for mark in ".," if matching(others, rf".*[{mark}]\d{{3}}[{mark}].*").any()}
+    decimal = decimal or {"," if separator == ";" else "."}
+    if len(decimal) > 1 or decimal & grouping:
+        return doubtful
+    return doubtful & ~np.asarray(pc.match_substring(cells, decimal.pop()))
+
+
+def _floats(cells: Any, valid: Mask) -> Numbers:
+    values = np.full(len(cells), np.nan)
+    values[valid] = np.asarray(pc.cast(cells.filter(valid), pa.float64()))
+    return values
+
+
+def _number(text: str) -> float:
+    numerator, slash, denominator = text.replace("−", "-").partition("/")
     try:
-        return float(cell.replace(",", "."))
-    except ValueError:
-        text = unicodedata.normalize("NFKC", cell).strip().replace("−", "-")
-    numerator, slash, denominator = text.replace("\u2044", "/").partition("/")  # NFKC splits ½
-    try:
-        if slash and cell.isascii() | (len(cell.strip()) == 1):  # 1½ would pass for 11/2
+        if slash:
             return _decimal(numerator) / _decimal(denominator)
-        return _decimal(text[:-1]) / 100 if text.endswith("%") else _decimal(text)
+        return _decimal(numerator[:-1]) / 100 if text.endswith("%") else _decimal(numerator)
     except (ValueError, ZeroDivisionError):
         return math.nan
 
 
 def _decimal(text: str) -> float:
     text = text.strip()
-    if (match := _GROUPED.fullmatch(text)) and (match[1] in " '" or match[2] or match[3]):
+    if (match := _GROUPED.fullmatch(text)) and (match[1] not in ".," or match[2] or match[3]):
         text = text.replace(match[1], "")
     return float(text.replace(",", "."))
-
-
-class DecimalMarks:
-    """Watches a table's numbers for one such as 1,250, whose mark may also group thousands.
-
-    It is read as a decimal mark, which is safe if no other number in the table says otherwise.
-    Where none says anything, semicolons between the cells go with commas, and all else with points.
-    """
-
-    def __init__(self, separator: str) -> None:
-        self._customary = "," if separator == ";" else "."
-        self._decimal: set[str] = set()
-        self._grouping: set[str] = set()
-        self._doubtful: dict[str, tuple[int, str]] = {}  # the first line and cell, for each mark
-
-    def watch(self, cells: Sequence[str], lines: Sequence[int]) -> None:
-        text = "\0".join(["", *cells, ""])
-        for mark in filter(text.__contains__, ".,"):
-            if mark not in self._decimal and re.search(_DECIMAL.format(mark), text):
-                self._decimal.add(mark)
-            if re.search(rf"[{mark}]\d{{3}}[{mark}]", text):
-                self._grouping.add(mark)
-            if mark not in self._doubtful and (match := re.search(_DOUBTFUL.format(mark), text)):
-                row = text.count("\0", 0, match.start())
-                self._doubtful[mark] = lines[row], cells[row].strip()
-
-    def refuse_doubts(self) -> None:
-        for mark, (line, cell) in self._doubtful.items():
-            if mark in self._grouping or (self._decimal or {self._customary}) != {mark}:
-                raise ValueError(
-                    f"line {line}: {cell!r} is ambiguous; write {cell.replace(mark, '')} for "
-                    f"thousands, or give it a fourth decimal"
-                )

@@ -2,33 +2,32 @@
 
 import csv
 import difflib
-import itertools
 import re
-import unicodedata
-import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TextIO
+
+from fqi.checks import unknown_name
+
+Chosen = Mapping[str, str | None]  # the user's own title for a column, or None for no such column
+
+TABLE_COLUMNS = ("state", "action", "next_state", "probability", "reward")
 
 _SEPARATORS = ",;\t"
-_SEARCHED_LINES, _SEARCHED_CHARACTERS = 100, 100_000
+_SEARCHED_LINES, _SEARCHED_BYTES = 100, 100_000
 
-# Each column's full names, the most telling first, and then its short ones. `done` comes after
-# `terminated` because a log that has both also sets `done` at a time limit.
-_NAMES = {
-    "state": ("state", "s st from from_state current_state source src obs observation"),
-    "action": ("action", "a act"),
-    "next_state": (
-        "next_state",
-        "next s' state' s2 sp ns s_next next_s state_next new_state to to_state successor "
-        "target destination dest dst next_obs next_observation",
-    ),
-    "probability": ("probability", "p pr prob proba transition_probability transition_prob"),
-    "reward": ("reward", "r rew rwd"),
-    "done": (
-        "terminated done",
-        "terminal is_terminal is_done is_terminated terminates term episode_end",
-    ),
+# What each column may be called, as `title_key` spells it.
+_STATE, _ID = "(state|obs|observation)s?", "(id|idx|index)?"
+_BEFORE, _AFTER = "(from|source|current|cur|t)", "(next|new|to|target|prime|2|t1|tp1)"
+_SPELLINGS = {
+    "state": f"{_ID}{_BEFORE}?{_STATE}{_BEFORE}?{_ID}|s|st|from|sources?|src",
+    "action": f"{_ID}(action|act)s?t?{_ID}|a|at",
+    "next_state": f"{_ID}({_AFTER}{_STATE}|{_STATE}{_AFTER}){_ID}|s(next|prime|2|p|t1|tp1)"
+    "|nexts?|ns|to|successors?|targets?|destinations?|dest|dst",
+    "probability": "(transition|trans)?(probability|probabilities|proba|probs?)|p|pr",
+    "reward": "(reward|rew|rwd)s?t?|r|rt",
+    "terminated": "(is)?(terminated|terminates|termination|terminal|term|absorbing|absorbed)s?",
+    "done": "(is)?(done|episodeend)s?",
+    "truncated": "(is|timelimit)?(truncated|truncation|trunc|timeout)s?",
 }
 
 
@@ -37,79 +36,85 @@ class Header:
     """The line that names a table's columns."""
 
     line: int
+    end: int  # where the next line starts in the text
     separator: str
     titles: list[str]
     found: int  # how many of the wanted columns it names
 
 
-def find_header(file: TextIO, columns: Sequence[str]) -> Header | None:
-    """The first line that names all `columns`, or else the one that names most, and at least two.
-
-    If it names all, `file` is left at the line below it.
-    """
-    best, most = None, 1
-    for line, text in enumerate(itertools.islice(file, _SEARCHED_LINES), start=1):
+def find_header(text: bytes, columns: Sequence[str], chosen: Chosen) -> Header | None:
+    """The first line that names the most of `columns`, if that is at least two."""
+    own = {title_key(title): column for column, title in chosen.items() if title}
+    best, most, end = None, 1, 0
+    lines = text[:_SEARCHED_BYTES].splitlines(keepends=True)[:_SEARCHED_LINES]
+    for number, line in enumerate(lines, start=1):
+        end += len(line)
+        decoded = line.decode(errors="ignore")  # the search may end inside a character
         for separator in _SEPARATORS:
-            cells = csv.reader(
-                [text[:_SEARCHED_CHARACTERS]], delimiter=separator, skipinitialspace=True
-            )
-            titles = next(cells)
-            found = len({_meaning(title)[0] for title in titles}.intersection(columns))
-            if found > most:
-                best, most = Header(line, separator, titles, found), found
-            if found == len(columns):
-                return best
+            titles = next(csv.reader([decoded], delimiter=separator, skipinitialspace=True))
+            named = {own.get(title_key(title)) or _meaning(title) for title in titles}
+            if (found := len(named.intersection(columns))) > most:
+                best, most = Header(number, end, separator, titles, found), found
+        if most == len(columns):
+            break
     return best
 
 
 def match_columns(
-    titles: Sequence[str], required: Sequence[str], optional: Sequence[str]
+    titles: Sequence[str], required: Sequence[str], optional: Sequence[str], chosen: Chosen
 ) -> dict[str, int]:
-    """Where each column is among `titles`. A full name wins over a short one."""
-    meanings = [_meaning(title) for title in titles]
+    """Where each column is among `titles`: as chosen, or by its full name, or by another."""
     positions = {}
+    for column, title in chosen.items():
+        if column not in (*required, *optional):
+            raise unknown_name("column", column, (*required, *optional))
+        if title is not None:
+            exact = [i for i, t in enumerate(titles) if t.strip() == title]
+            alike = [i for i, t in enumerate(titles) if title_key(t) == title_key(title)]
+            if not alike:
+                raise unknown_name("title", title, titles)
+            positions[column] = _only(exact or alike, titles, column)
+    unread = [i for i in range(len(titles)) if i not in positions.values()]
     for column in (*required, *optional):
-        ranked = sorted((rank, i) for i, (meant, rank) in enumerate(meanings) if meant == column)
-        if len(ranked) > 1 and ranked[0][0] == ranked[1][0]:
-            first, second = (titles[i] for _, i in ranked[:2])
-            raise ValueError(f"both {first!r} and {second!r} could be the {column}; rename one")
-        if ranked:
-            positions[column] = ranked[0][1]
+        matches = [i for i in unread if _meaning(titles[i]) == column]
+        full = [i for i in matches if _letters(titles[i]).removesuffix("s") == _letters(column)]
+        if matches and column not in chosen:
+            positions[column] = _only(full or matches, titles, column)
     if missing := [column for column in required if column not in positions]:
-        present = ", ".join(repr(title) for title in titles[:20])
-        raise ValueError(f"there is no column for {', '.join(missing)} among {present}")
-    # A misspelt optional column would otherwise change the result in silence.
-    unknown = {_key(t): t for t, (meant, _) in zip(titles, meanings, strict=True) if not meant}
-    for column in optional:
-        if column not in positions and (near := difflib.get_close_matches(column, unknown, 1, 0.7)):
-            message = f"ignoring the column {unknown[near[0]]!r}; did you mean {column!r}?"
-            warnings.warn(message, stacklevel=2)
+        raise ValueError(
+            f"there is no column for {', '.join(missing)} among {', '.join(map(repr, titles[:20]))}"
+            f"; name it with --columns {missing[0]}=TITLE"
+        )
+    if "reward" in optional and "reward" not in {*positions, *chosen}:
+        keys = {title_key(titles[i]): titles[i] for i in unread}
+        if near := difflib.get_close_matches("reward", keys, n=1, cutoff=0.8):
+            raise ValueError(
+                f"{keys[near[0]]!r} may be the reward; say so with --columns "
+                f"reward={keys[near[0]]!r}, or ignore it with --columns reward=none"
+            )
     return positions
 
 
-def _key(title: str) -> str:
+def title_key(title: str) -> str:
     """A title without case, spacing, punctuation or a remark in brackets."""
-    title = unicodedata.normalize("NFKC", title).casefold()
-    title = re.sub(r"(?<=.)[(\[].*", "", title)
-    return re.sub(r"[\W_]", "", re.sub("['\u2019\u2032]", "prime", title))
+    return _letters(re.sub(r"(?<=.)[(\[].*", "", title.strip()))
 
 
-def _ranked_names() -> dict[str, tuple[str, int]]:
-    ranked: dict[str, tuple[str, int]] = {}
-    for column, (full, short) in _NAMES.items():
-        names = full.split()
-        ranked |= {_key(name): (column, len(names)) for name in short.split()}
-        ranked |= {_key(name): (column, rank) for rank, name in enumerate(names)}
-    plurals = {f"{key}s": meaning for key, meaning in ranked.items() if len(key) > 3}
-    return plurals | ranked
+def _letters(title: str) -> str:
+    title = re.sub("(?<=.)['\u2019\u2032]", "prime", title.casefold())
+    return re.sub(r"[\W_]", "", title)
 
 
-_RANKED_NAMES = _ranked_names()
+def _meaning(title: str) -> str | None:
+    key = title_key(title)
+    return next((column for column, names in _SPELLINGS.items() if re.fullmatch(names, key)), None)
 
 
-def _meaning(title: str) -> tuple[str, int]:
-    """The column that a title stands for, or "", and the rank of that name."""
-    column, rank = _RANKED_NAMES.get(_key(title), ("", 0))
-    if column and re.search(r".[(\[]", title):  # "Reward (old)" has no better claim than "r"
-        rank = len(_NAMES[column][0].split())
-    return column, rank
+def _only(positions: list[int], titles: Sequence[str], column: str) -> int:
+    if len(positions) > 1:
+        first, second = (titles[i] for i in positions[:2])
+        raise ValueError(
+            f"both {first!r} and {second!r} could be the {column}; "
+            f"rename one, or choose with --columns {column}=TITLE"
+        )
+    return positions[0]

@@ -3,38 +3,24 @@
 import hashlib
 import os
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 from fqi.checks import unknown_name
 from fqi.envs.features import FEATURES, with_features
-from fqi.envs.headers import find_header
-from fqi.envs.maps import read_map
-from fqi.envs.origin import named_file, reading
+from fqi.envs.headers import TABLE_COLUMNS, find_header
+from fqi.envs.maps import looks_like_map, read_map
+from fqi.envs.origin import TABLES, DataFile, named_file, reading
 from fqi.envs.suite import ENVIRONMENTS
-from fqi.envs.table_mdp import COLUMNS, read_table_mdp
-from fqi.envs.text import open_text
+from fqi.envs.text import read_utf8
 from fqi.envs.toy_text import read_gym
-from fqi.files import expand_home
 from fqi.mdp import MDP, read_npz
 from fqi.registry import Part
 
 Source = MDP | str | os.PathLike[str] | Callable[[], MDP]
 
 _GYM = "gym:"
-_SUFFIXES = (".npz", ".csv", ".tsv", ".txt", ".map")
-_WITH_ARGUMENTS = re.compile(
-    rf"(.+?(?:{'|'.join(map(re.escape, _SUFFIXES))}))\s*(\(.*\))\s*", re.IGNORECASE | re.DOTALL
-)
-
-
-@dataclass(frozen=True)
-class _DataFile:
-    path: Path
-    arguments: Mapping[str, Any]
-    spelled_arguments: str = ""
+_SUFFIXES = (".npz", *TABLES, ".map")
 
 
 def load_mdp(
@@ -46,7 +32,8 @@ def load_mdp(
 ) -> MDP:
     """Load a suite name, a file, "gym:FrozenLake-v1", or what a function makes ("my.py:make").
 
-    A file is a table of transitions (.csv, .tsv), a map (.map), either of those as .txt, or a .npz.
+    A file is a table of transitions (.csv, .tsv, .parquet), a map (.map), either as .txt, or a
+    .npz. A table may name its columns, as in "model.csv(next_state='after')".
     `discount` and `horizon` take the place of the MDP's own. The defaults are 0.95 and 100.
     `features` is "own", "onehot", "random", "smooth", or a function from the MDP to (S, D).
     """
@@ -55,7 +42,7 @@ def load_mdp(
         mdp = source
     elif file := _data_file(source):
         with reading(file.path):
-            mdp = _read(file)
+            mdp = _read(file, discount, horizon)
     elif (
         isinstance(source, str)
         and re.fullmatch(r"\w+-v\d+", source)
@@ -104,34 +91,38 @@ def is_data_file(source: Source) -> bool:
     return _data_file(source) is not None
 
 
-def _data_file(source: Source) -> _DataFile | None:
-    """The file that `source` names, if it names one. Arguments may follow, as after any name."""
-    if isinstance(source, str) and (match := _WITH_ARGUMENTS.fullmatch(source)):
-        try:
-            call = ENVIRONMENTS.resolve("map:" + match[2])
-        except ValueError:
-            raise ValueError(f"{source}: write an argument as in maze.txt(noise=0.1)") from None
-        return _DataFile(expand_home(match[1]), call.arguments, call.name[len("map:") :])
-    if not (path := named_file(source, _SUFFIXES)):
-        return None
-    if path.suffix.lower() not in _SUFFIXES:
-        raise ValueError(f"{path}: an MDP file must be {', '.join(_SUFFIXES[:-1])} or .map")
-    return _DataFile(path, {})
+def _data_file(source: Source) -> DataFile | None:
+    file = named_file(source, _SUFFIXES)
+    if file and file.path.suffix.lower() not in _SUFFIXES:
+        raise ValueError(f"{file.path}: an MDP file must be {', '.join(_SUFFIXES[:-1])} or .map")
+    return file
 
 
-def _read(file: _DataFile) -> MDP:
+def _read(file: DataFile, discount: float | None, horizon: int | None) -> MDP:
     suffix = file.path.suffix.lower()
-    if suffix == ".map" or (suffix == ".txt" and not _has_header(file.path)):
-        for name in file.arguments.keys() - {"noise"}:
-            raise unknown_name("argument", name, ["noise"])
+    if suffix == ".npz":
+        if file.arguments:
+            raise ValueError("only a map or a table takes arguments")
+        return read_npz(file.path, discount, horizon)
+    if suffix == ".map" or (suffix == ".txt" and _is_map(file)):
+        if unknown := sorted(file.arguments.keys() - {"noise"}):
+            raise unknown_name("argument", unknown[0], ["noise"])
         return read_map(file.path, **file.arguments)
-    if file.arguments:
-        raise ValueError("only a map takes arguments")
-    return read_npz(file.path) if suffix == ".npz" else read_table_mdp(file.path)
+    from fqi.envs.table_mdp import read_table_mdp  # which loads Arrow
+
+    return read_table_mdp(file.path, file.columns())
 
 
-def _has_header(path: Path) -> bool:
+def _is_map(file: DataFile) -> bool:
     """Spreadsheets save tab-separated tables as .txt."""
-    with open_text(path) as file:
-        header = find_header(file, COLUMNS)
-    return header is not None and header.found > 2  # a map's S and R would pass for two columns
+    text = read_utf8(file.path)
+    titles = {name: title for name, title in file.arguments.items() if isinstance(title, str)}
+    header = find_header(text, TABLE_COLUMNS, titles)
+    if header and header.found > 2:  # a map's S and R would pass for two columns
+        return False
+    if not looks_like_map(text):
+        raise ValueError(
+            f"it is neither a table, with a header such as {','.join(TABLE_COLUMNS)}, "
+            "nor a map, with rows such as S..#R"
+        )
+    return True

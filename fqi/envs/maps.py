@@ -7,12 +7,13 @@ import numpy as np
 
 from fqi.checks import FRACTION
 from fqi.envs.grids import gridworld
-from fqi.envs.text import open_text
+from fqi.envs.text import read_utf8
 from fqi.mdp import MDP
 
 MAX_CELLS = 2_000_000
 
 _MAX_CHARACTERS = 5 * MAX_CELLS  # leaves room for line ends and trailing blanks
+_SAMPLED_CHARACTERS = 1000
 _REWARDS = {"R": 1, "2": 2, "3": 3, "4": 4, "L": -1}
 _NOT_A_CELL = re.compile(r"[^O. #SR234Losrl]")
 _LEGEND = "O, . or a space for floor, # wall, S start, R, 2, 3 or 4 reward, and L lava"
@@ -24,10 +25,10 @@ _Row = tuple[int, str]  # its line, and its text
 def read_map(path: Path, noise: float = 0.0) -> MDP:
     """Load a map. With probability `noise`, a uniformly drawn action replaces the chosen one."""
     noise = FRACTION.number("noise", noise)
-    with open_text(path) as file:
-        text = file.read(_MAX_CHARACTERS + 1)
+    text = read_utf8(path).decode().replace("\r\n", "\n").replace("\r", "\n")
     if len(text) > _MAX_CHARACTERS:
         raise ValueError(f"it is too long for a map, whose limit is {MAX_CELLS:,} cells")
+    _refuse_lake(text)
     rows = _rectangle(_split(text))
     cells = np.array([row.upper() for row in rows]).view("U1").reshape(len(rows), -1)
     if not (cells == "S").any():
@@ -41,6 +42,23 @@ def read_map(path: Path, noise: float = 0.0) -> MDP:
         )
     reward = np.select([cells == cell for cell in _REWARDS], [*map(float, _REWARDS.values())])
     return gridworld(cells == "#", reward, cells == "S", noise=noise, traps=cells == "L")
+
+
+def looks_like_map(text: bytes) -> bool:
+    """Whether most of its marks are cells, here or in FrozenLake. Prose has fewer."""
+    marks = "".join(text[:_SAMPLED_CHARACTERS].decode(errors="ignore").split())
+    return 3 * len(re.findall(r"[^O.#SR234LFHG\\]", marks.upper())) <= len(marks)
+
+
+def _refuse_lake(text: str) -> None:
+    """A lake has other moves and rewards than a map, and its letters do not say if it slips."""
+    if re.fullmatch(r"[SFHG\s]+", text.upper()) and re.search("[FHG]", text.upper()):
+        rows = ["".join(line.split()) for line in text.upper().splitlines() if line.strip()]
+        shown = str(rows) if len(text) <= _SAMPLED_CHARACTERS else f"[{rows[0][:20]!r}, ...]"
+        raise ValueError(
+            f"these are FrozenLake's letters; load that lake as \"gym:FrozenLake-v1(desc={shown}, "
+            'is_slippery=True)", or with is_slippery=False'
+        )
 
 
 def _split(text: str) -> list[_Row]:

@@ -1,13 +1,12 @@
 """Giving indices to a table's states and actions: integers in order, then names as they appear."""
 
-import warnings
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow.compute as pc
 
-from fqi.envs.cells import integer_in, integers_among
-from fqi.envs.rows import Codes, Labels, Rows
+from fqi.envs.cells import Mask, integers_in
+from fqi.envs.tables import Codes, Rows
 from fqi.mdp.fields import label
 from fqi.mdp.transitions import END, MAX_SIZE
 
@@ -18,85 +17,46 @@ class Numbering:
 
     count: int
     names: list[str] | None
+    integers: int  # how many of them, the first, are integers
 
     def shown(self, index: int) -> str:
         return label(self.names, index)
 
 
-def number_states(rows: Rows) -> tuple[Numbering, Codes, Codes]:
-    """The states, and each row's state and next state. -1 is the end, unless it has rows.
+def number(rows: Rows, *columns: str, done: Mask | bool = False) -> tuple[Numbering, Codes]:
+    """The states or the actions, and their indices in each of the columns.
 
-    This and `number_actions` take their columns out of `rows`, to free the memory.
+    A second column holds next states. It may be empty where `done` is true, and -1 in it is the
+    end, unless the first column has that too.
     """
-    columns, endings = ("state", "next_state"), {""}
-    if not any(map(_is_minus_one, rows.labels["state"].texts)):
-        endings.update(filter(_is_minus_one, rows.labels["next_state"].texts))
-    states, index = _number(rows, columns, endings)
-    index.update(dict.fromkeys(endings, END))
-    state, next_state = (rows.labels.pop(column).lookup(index.__getitem__) for column in columns)
-    return states, state, next_state
-
-
-def number_actions(rows: Rows) -> tuple[Numbering, Codes]:
-    """The actions, and each row's."""
-    actions, index = _number(rows, ["action"], set())
-    return actions, rows.labels.pop("action").lookup(index.__getitem__)
-
-
-def _is_minus_one(text: str) -> bool:
-    return text.startswith(("-", "−")) and integer_in(text) == END
-
-
-def _as_they_appear(columns: Sequence[Labels]) -> list[str]:
-    """The distinct texts, row by row."""
-    first_rows = []
-    for labels in columns:
-        first_rows.append(np.full(len(labels.texts), len(labels.codes), dtype=np.int32))
-        np.minimum.at(first_rows[-1], labels.codes, np.arange(len(labels.codes), dtype=np.int32))
-    texts = np.array([text for labels in columns for text in labels.texts], dtype=object)
-    return list(dict.fromkeys(texts[np.argsort(np.concatenate(first_rows), kind="stable")]))
-
-
-def _number(
-    rows: Rows, columns: Sequence[str], skipped: set[str]
-) -> tuple[Numbering, dict[str, int]]:
-    texts = [t for t in _as_they_appear([rows.labels[c] for c in columns]) if t not in skipped]
-    integers = integers_among(texts)
-    if huge := next((text for text, n in integers.items() if abs(n) >= MAX_SIZE), None):
-        raise ValueError(
-            f"{_first_place(rows, columns, huge)}: {columns[0]} {huge} is too large; numbers must "
-            f"be below the limit of {MAX_SIZE:,}, so if it is a name, put a letter before it"
+    names, codes = rows.labels(*columns)
+    values = integers_in(names)
+    is_end = np.array(pc.equal(names, ""))
+    if is_end.any():
+        rows.refuse(is_end[codes[0]], lambda _: f"the {columns[0]} is empty")
+        advice = "the next_state is empty; to end the episode, write -1 or set done"
+        rows.refuse(is_end[codes[-1]] & np.logical_not(done), lambda _: advice)
+    if (is_huge := np.abs(values) >= MAX_SIZE).any():
+        rows.refuse(
+            is_huge[codes].any(axis=0),
+            lambda row: (
+                f"{columns[0]} {names[codes[is_huge[codes[:, row]].argmax(), row]]} is too large; "
+                f"numbers must be below the limit of {MAX_SIZE:,}, so if it is a name, put a "
+                "letter before it"
+            ),
         )
-    numbers = sorted(set(integers.values()))
-    names = [text for text in texts if text not in integers]
-    _warn_of_twins(rows, columns, names)
-    _warn_of_comments(rows, columns, texts)
-    index = {name: len(numbers) + i for i, name in enumerate(names)}
-    if not names and (numbers[0], numbers[-1]) == (0, len(numbers) - 1):
-        return Numbering(len(numbers), None), integers
-    rank = {number: i for i, number in enumerate(numbers)}
-    index.update((text, rank[number]) for text, number in integers.items())
-    return Numbering(len(numbers) + len(names), [*map(str, numbers), *names]), index
+    if not (values == END)[codes[0]].any():
+        is_end |= values == END
 
-
-def _warn_of_twins(rows: Rows, columns: Sequence[str], names: list[str]) -> None:
-    """Spreadsheets capitalise words unasked."""
-    spellings: dict[str, str] = {}
-    for name in names:
-        if (twin := spellings.setdefault(name.casefold(), name)) != name:
-            message = f"{twin!r} and {name!r} differ only in case, and count as two {columns[0]}s"
-            warnings.warn(f"{_first_place(rows, columns, name)}: {message}", stacklevel=2)
-            return
-
-
-def _warn_of_comments(rows: Rows, columns: Sequence[str], texts: list[str]) -> None:
-    marked = [text for text in texts if text.startswith("#")]
-    others = set(texts) if marked else set()
-    if comment := next((text for text in marked if text.lstrip("# ") in others), None):
-        message = f"{comment!r} counts as a {columns[0]}; to leave a row out, delete it"
-        warnings.warn(f"{_first_place(rows, columns, comment)}: {message}", stacklevel=2)
-
-
-def _first_place(rows: Rows, columns: Sequence[str], text: str) -> str:
-    found = np.any([rows.labels[column].where(text.__eq__) for column in columns], axis=0)
-    return rows.place(int(found.argmax()))
+    index = np.full(len(names), END, dtype=np.int32)
+    is_integer = ~np.isnan(values) & ~is_end
+    integers, index[is_integer] = np.unique(values[is_integer].astype(int), return_inverse=True)
+    named = np.flatnonzero(np.isnan(values) & ~is_end)
+    if not named.size and (integers[0], integers[-1]) == (0, len(integers) - 1):
+        return Numbering(len(integers), None, len(integers)), index[codes]
+    first_cell = np.full(len(names), codes.size, dtype=np.int32)
+    np.minimum.at(first_cell, codes.T.ravel(), np.arange(codes.size, dtype=np.int32))
+    named = named[np.argsort(first_cell[named])]
+    index[named] = len(integers) + np.arange(len(named))
+    listed = [*map(str, integers.tolist()), *names.take(named).to_numpy(zero_copy_only=False)]
+    return Numbering(len(listed), listed, len(integers)), index[codes]

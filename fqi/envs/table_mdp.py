@@ -2,81 +2,92 @@
 
 import warnings
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fqi.envs.numbering import Numbering, number_actions, number_states
-from fqi.envs.rows import Codes, Mask, Rows, pair_of
-from fqi.envs.tables import read_table
+from fqi.envs.cells import Mask, padded_decimals
+from fqi.envs.headers import TABLE_COLUMNS, Chosen
+from fqi.envs.numbering import Numbering, number
+from fqi.envs.spelling import END_WORDS, slips
+from fqi.envs.tables import Codes, Rows, read_table, refuse_unread_end
 from fqi.mdp import MDP
 from fqi.mdp.outcomes import allowed_pairs
-from fqi.mdp.samples import Numbers
-from fqi.mdp.transitions import END, Listed, check_size, normaliser
-
-COLUMNS = ("state", "action", "next_state", "probability", "reward")
+from fqi.mdp.transitions import END, Listed, check_size, normalised
 
 # A pair takes memory whether it is listed or not, so many of them need enough rows to justify it.
 _MANY_PAIRS, _PAIRS_PER_ROW = 10**7, 100
 _SHOWN_NAMES = 10
 
 
-def read_table_mdp(path: Path) -> MDP:
+def read_table_mdp(path: Path, chosen: Chosen) -> MDP:
     """Load a table. A pair without rows is forbidden, and a state without rows ends the episode."""
-    return MDP(**_listed(read_table(path, COLUMNS, ["done"])))
+    return MDP(**_listed(read_table(path, TABLE_COLUMNS, ["terminated", "done"], chosen), chosen))
 
 
-def _listed(rows: Rows) -> dict[str, Any]:
-    """The arguments of the MDP. To save memory, this takes each column out of `rows` as it goes."""
-    _check_numbers(rows)
-    done = rows.endings()
-    states, pair, next_state = number_states(rows)
-    actions, action = number_actions(rows)
-    _check_pairs(states.count, actions.count, len(pair))
+def _listed(rows: Rows, chosen: Chosen) -> dict[str, Any]:
+    """The arguments of the MDP."""
+    flags = [rows.flags(column) for column in ("terminated", "done") if column in rows.columns]
+    done = np.any(flags, axis=0) if flags else np.zeros(len(rows.columns["state"]), dtype=bool)
+    with ThreadPoolExecutor(1) as pool:  # the states take as long as all the rest
+        numbered = pool.submit(number, rows, "state", "next_state", done=done)
+        prob, reward = rows.numbers("probability"), rows.numbers("reward")
+        actions, (action,) = number(rows, "action")
+        states, (state, next_state) = numbered.result()
+    _check_pairs(states.count, actions.count, len(state))
     next_state[done] = END
-    pair *= actions.count
-    pair += action
-    del action, done
+    pair = state * actions.count + action
 
     def describe(index: int) -> str:
         s, a = divmod(index, actions.count)
-        first = int((pair == index).argmax())
-        return f"{rows.place(first)}: state {states.shown(s)}, action {actions.shown(a)}"
+        return f"state {states.shown(s)}, action {actions.shown(a)}"
 
-    prob = rows.numbers.pop("probability")
-    reward = rows.numbers.pop("reward")
-    allowed = allowed_pairs(Listed(pair, next_state, prob), reward, (states.count, actions.count))
-    _normalise(prob, pair, allowed, describe)
-    if (final := _rowless_states(states, pair // actions.count, next_state, rows.place)).size:
-        reward = np.append(reward, np.zeros(final.size))  # one action, so a soft value is 0 too
-        pair = np.append(pair, final * actions.count)
-        next_state = np.append(next_state, np.full_like(final, END))
-        prob = np.append(prob, np.ones(final.size))
-    return {
-        "state": pair // actions.count,
-        "action": pair % actions.count,
-        "next_state": next_state,
-        "prob": prob,
-        "reward": reward,
-        "state_names": states.names,
-        "action_names": actions.names,
-    }
+    def first_row(index: int) -> str:
+        return f"{rows.place(int((pair == index).argmax()))}: {describe(index)}"
 
-
-def _check_numbers(rows: Rows) -> None:
-    prob, reward = rows.numbers["probability"], rows.numbers["reward"]
     faults = [
         (prob < 0, "the probability {p:g} is negative"),
-        # Anything less may be rounding.
         (prob > 1.01, "the probability {p:g} is above 1; a percentage needs its % sign"),
         (reward == np.inf, "the reward is inf; it must be finite, or -inf to forbid the action"),
     ]
     for bad, cause in faults:
         if bad.any():
             row = int(bad.argmax())
-            pair = pair_of(rows.labels["state"][row], rows.labels["action"][row])
-            raise ValueError(f"{rows.place(row)}: {pair}: {cause.format(p=prob[row])}")
+            raise ValueError(
+                f"{rows.place(row)}: {describe(pair[row])}: {cause.format(p=prob[row])}"
+            )
+
+    listed = Listed(pair, next_state, prob)
+    allowed = allowed_pairs(listed, reward, (states.count, actions.count))
+    has_rows = np.zeros(states.count + 1, dtype=bool)  # the last entry is END's
+    has_rows[state] = True
+    if not flags and "done" not in chosen:
+        moves_on = has_rows[next_state]
+        refuse_unread_end(rows, lambda flagged: bool((flagged & moves_on).any()))
+    _refuse_slips(rows, states, state, next_state, has_rows, allowed)
+    _warn_of_ends(rows, states, next_state, has_rows)
+    prob = normalised(listed, allowed, first_row, _decimals(rows)).prob
+
+    # A state without rows gets a single action, so that its soft value is 0 as well.
+    final = np.flatnonzero(~has_rows[:END]).astype(np.int32)
+    arrays = {"state": state, "action": action, "next_state": next_state}
+    arrays |= {"prob": prob, "reward": reward}
+    if final.size:
+        ends = {"state": final, "action": 0, "next_state": END, "prob": 1, "reward": 0}
+        arrays = {
+            name: np.append(column, np.full(final.size, ends[name], column.dtype))
+            for name, column in arrays.items()
+        }
+    return arrays | {"state_names": states.names, "action_names": actions.names}
+
+
+def _decimals(rows: Rows) -> Callable[[Mask], Any] | None:
+    column = rows.columns["probability"]
+    if column.type != "string":
+        return None
+    return lambda among: padded_decimals(column.filter(among))
 
 
 def _check_pairs(num_states: int, num_actions: int, num_rows: int) -> None:
@@ -89,30 +100,45 @@ def _check_pairs(num_states: int, num_actions: int, num_rows: int) -> None:
         )
 
 
-def _normalise(prob: Numbers, pair: Codes, allowed: Mask, describe: Callable[[int], str]) -> None:
-    """Make each allowed pair's probabilities sum to 1. The MDP would too, but knows no lines."""
-    sums = np.zeros(allowed.size)
-    np.add.at(sums, pair, prob)
-    sums[~allowed.ravel()] = 1
-    divisor = normaliser(sums, lambda index: f"{describe(index)}: the probabilities")
-    if (divisor != 1).any():
-        prob /= divisor[pair]
+def _warn_of_ends(rows: Rows, states: Numbering, next_state: Codes, has_rows: Mask) -> None:
+    """Say which states end the episode though nothing says so, in case rows are missing."""
+    if has_rows[:END].all():
+        return
+    entering = np.flatnonzero(~has_rows[next_state] & (next_state != END))
+    ends = np.unique(next_state[entering])
+    names = [states.shown(s) for s in ends[:_SHOWN_NAMES]]
+    if not all(END_WORDS.fullmatch(name.strip("'").casefold()) for name in names):
+        more = f" and {ends.size - _SHOWN_NAMES:,} more" if ends.size > _SHOWN_NAMES else ""
+        message = f"the episode ends at the states without rows: {', '.join(names)}{more}"
+        warnings.warn(f"{rows.place(int(entering[0]))}: {message}", stacklevel=2)
 
 
-def _rowless_states(
-    states: Numbering, state: Codes, next_state: Codes, place: Callable[[int], str]
-) -> Codes:
-    """The states without rows. One that is entered without `done` may be a slip of the pen."""
-    rowless = np.ones(states.count + 1, dtype=bool)
-    rowless[state] = rowless[END] = False
-    entering = np.flatnonzero(rowless[next_state])
-    if entering.size:
-        entered = np.unique(next_state[entering])
-        names = ", ".join(states.shown(s) for s in entered[:_SHOWN_NAMES])
-        if entered.size == 1:
-            message = f"state {names} has no rows of its own, so it ends the episode"
-        else:
-            more = f" and {entered.size - _SHOWN_NAMES:,} more" * (entered.size > _SHOWN_NAMES)
-            message = f"states {names}{more} have no rows of their own, so they end the episode"
-        warnings.warn(f"{place(int(entering[0]))}: {message}", stacklevel=2)
-    return np.flatnonzero(rowless).astype(np.int32)
+def _refuse_slips(
+    rows: Rows, states: Numbering, state: Codes, next_state: Codes, has_rows: Mask, allowed: Mask
+) -> None:
+    """A misspelt next state would end the episode, and a misspelt state would hide an action."""
+    if states.names is None or states.integers == states.count:
+        return
+    names = np.array(states.names, dtype=object)
+    entered = np.zeros_like(has_rows)
+    entered[next_state] = True
+    has_rows, entered = has_rows[:END], entered[:END]
+
+    for name, meant in slips(names[entered & ~has_rows], names[has_rows]):
+        row = int((next_state == states.names.index(name)).argmax())
+        raise ValueError(
+            f"{rows.place(row)}: state {name!r} has no rows; did you mean {meant!r}? "
+            "If the episode ends there, set done in this row"
+        )
+    # Only a state that lacks some action can be the other half of another.
+    partial = has_rows & ~allowed.all(axis=1)
+    commented = np.array([name.startswith("#") for name in names[has_rows & ~entered]], dtype=bool)
+    suspects = has_rows & ~entered
+    suspects[suspects] = partial[suspects] | commented
+    for name, meant in slips(names[suspects], names[has_rows & entered]):
+        s, other = states.names.index(name), states.names.index(meant)
+        if name.startswith("#") or not (allowed[s] & allowed[other]).any():
+            raise ValueError(
+                f"{rows.place(int((state == s).argmax()))}: no row leads to state {name!r}; did "
+                f"you mean {meant!r}? Rename it if not; to leave a row out, delete it"
+            )

@@ -1,122 +1,316 @@
-"""Reading a table of transitions as people save it, for MDPs and for data sets alike.
-
-The file is read a block of rows at a time, and each distinct name is kept once, so memory is a
-few numbers per row.
-"""
+"""Reading a table of transitions, for MDPs and for data sets alike: as text, Parquet or arrays."""
 
 import csv
-import itertools
 import re
-import warnings
-from array import array
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TextIO
+from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+from numpy.typing import NDArray
 
-from fqi.envs.cells import DecimalMarks, flag_in, name_in, numbers_in
-from fqi.envs.headers import Header, find_header, match_columns
-from fqi.envs.rows import NUMBER_COLUMNS, Labels, Rows, pair_of
-from fqi.envs.text import open_text
+from fqi.envs import cells
+from fqi.envs.cells import Mask
+from fqi.envs.headers import Chosen, Header, find_header, match_columns, title_key
+from fqi.envs.text import MAX_TEXT_BYTES, read_utf8
+from fqi.mdp.archive import open_archive
+from fqi.mdp.samples import Numbers
 from fqi.mdp.transitions import check_size
 
+Codes = NDArray[np.int32]
+
+_NUMBERS = ("probability", "reward")  # every other column is read as text
+# Columns that count, and so are no flags even where they hold only 0 and 1.
+_COUNTERS = re.compile(
+    r"|unnamed\d*|.*(id|idx|index|indexlevel\d|number|count|step|time)s?"
+    r"|ep|episode|t|i|n|no|row|line|run|seed|trial|weight|version"
+)
+_THREADED_BYTES = 2**22
 _COMMA_ADVICE = "; decimal commas need quotes, or semicolons between the cells"
-_BLOCK_ROWS = 512  # more would only keep the garbage collector busy
 
 
-def read_table(path: Path, required: Sequence[str], optional: Sequence[str]) -> Rows:
-    """Read these columns, and ignore any others."""
-    with open_text(path) as file:
-        header = find_header(file, required)
-        if header is None:
-            cause = "no header was found" if path.stat().st_size else "it is empty"
-            raise ValueError(f"{cause}; a table starts with a line such as {','.join(required)}")
-        try:
-            positions = match_columns(header.titles, required, optional)
-        except ValueError as error:
-            raise ValueError(f"line {header.line}: {error}") from None
-        return _read_columns(file, header, positions)
+class Labels(NamedTuple):
+    """Columns of names or integers: row i of column k holds `names[codes[k, i]]`."""
+
+    names: Any  # an Arrow array of distinct strings
+    codes: Codes
 
 
-def _read_columns(file: TextIO, header: Header, positions: dict[str, int]) -> Rows:
-    marks, all_lines = DecimalMarks(header.separator), array("I")
-    numbers = {column: array("d") for column in positions if column in NUMBER_COLUMNS}
-    codes = {column: array("i") for column in positions if column not in NUMBER_COLUMNS}
-    seen: dict[str, dict[str, int]] = {c: defaultdict(itertools.count().__next__) for c in codes}
-    least_width = 1 + max(i for c, i in positions.items() if c not in ("next_state", "done"))
-    unread = set(range(len(header.titles))) - set(positions.values())
-    maybe_done: dict[int, set[bool | None]] = {i: set() for i in unread if "done" not in positions}
-    for rows, lines in _blocks(file, header, least_width):
-        for i, flags in maybe_done.items():
-            if None not in flags:
-                flags.update(flag_in(name_in(cell)) for cell in {row[i] for row in rows})
-        all_lines.extend(lines)
-        check_size("transitions", len(all_lines))
-        for column, position in positions.items():
-            cells = [row[position] for row in rows]
-            if column in codes:
-                codes[column].extend(map(seen[column].__getitem__, cells))
-            else:
-                values = numbers_in(cells)
-                if (bad := np.flatnonzero(np.isnan(values))).size:
-                    raise _not_a_number(column, rows[bad[0]], positions, lines[bad[0]])
-                numbers[column].frombytes(values.tobytes())
-                marks.watch(cells, lines)
-    if not all_lines:
-        raise ValueError(f"line {header.line}: there are no transitions below the header")
-    marks.refuse_doubts()
-    for title in (header.titles[i] for i, flags in maybe_done.items() if flags == {True, False}):
-        message = f"ignoring the column {title!r}; if it says where episodes end, name it 'done'"
-        warnings.warn(message, stacklevel=2)
-    return Rows(
-        {c: Labels([name_in(cell) for cell in seen[c]], np.asarray(codes[c])) for c in codes},
-        {column: np.asarray(values) for column, values in numbers.items()},
-        lambda row: f"line {all_lines[row]}",
-    )
+@dataclass(frozen=True)
+class Rows:
+    """A table's Arrow columns: those that were asked for by name, and the `unread` by title."""
 
+    columns: dict[str, Any]
+    unread: list[tuple[str, Any]]
+    place: Callable[[int], str]  # where a row is, for messages
 
-def _not_a_number(column: str, row: list[str], positions: dict[str, int], line: int) -> ValueError:
-    state, action, cell = (name_in(row[positions[c]]) for c in ("state", "action", column))
-    cause = f"{cell!r} is not a number" if cell else "is empty"
-    return ValueError(f"line {line}: {pair_of(state, action)}: the {column} {cause}")
+    def refuse(self, bad: Mask, cause: Callable[[int], str]) -> None:
+        """Raise an error for the first bad row, if there is one."""
+        if bad.any():
+            row = int(bad.argmax())
+            raise ValueError(f"{self.place(row)}: {cause(row)}")
 
+    def text(self, column: str, row: int) -> str:
+        return str(self.columns[column][row]).strip()
 
-def _blocks(
-    file: TextIO, header: Header, least_width: int
-) -> Iterator[tuple[list[list[str]], list[int]]]:
-    """The rows that are not empty, as wide as the header, and the lines on which they start."""
-    after_quote = re.compile(f'" +(?={header.separator}|$)')  # which csv would take for a fault
-    texts = (after_quote.sub('"', text) if '" ' in text else text for text in file)
-    reader = csv.reader(texts, delimiter=header.separator, skipinitialspace=True, strict=True)
-    width, line = len(header.titles), header.line + 1
-    titled = max(i for i, title in enumerate(header.titles) if title.strip()) + 1
-    may_spill = header.separator == "," and titled < width
-    rows: list[list[str]] = []
-    lines: list[int] = []
-    try:
-        for row in reader:
-            if row and (row[0].strip() or "".join(row).strip()):
-                rows.append(row if len(row) == width else _fitted(row, header, least_width, line))
-                lines.append(line)
-                if may_spill and rows[-1][titled].isdigit():
-                    raise ValueError(f"line {line}: a number has no title above it{_COMMA_ADVICE}")
-                if len(rows) == _BLOCK_ROWS:
-                    yield rows, lines
-                    rows, lines = [], []
-            line = header.line + reader.line_num + 1
-    except csv.Error as error:
-        raise ValueError(f"line {line}: a quotation mark is out of place ({error})") from None
-    yield rows, lines
+    def labels(self, *columns: str) -> Labels:
+        """These columns, with one list of names for all of them."""
+        return _labels([self.columns[column] for column in columns])
 
+    def numbers(self, column: str) -> Numbers:
+        values = cells.numbers_in(self.columns[column])
 
-def _fitted(row: list[str], header: Header, least_width: int, line: int) -> list[str]:
-    """Spreadsheets add and drop empty cells at the end of a row."""
-    width = len(header.titles)
-    if len(row) < least_width or "".join(row[width:]).strip():
-        raise ValueError(
-            f"line {line}: the header has {width} cells, but this row has {len(row)}"
-            + _COMMA_ADVICE * (header.separator == "," and len(row) > width)
+        def cause(row: int) -> str:
+            text = self.text(column, row)
+            return f"the {column} {text!r} is not a number" if text else f"the {column} is empty"
+
+        self.refuse(np.isnan(values), cause)
+        return values
+
+    def flags(self, column: str) -> Mask:
+        names, (codes,) = self.labels(column)
+        values = cells.flags_in(names)[codes]
+        self.refuse(
+            np.isnan(values),
+            lambda row: (
+                f"{column} must be true or false, or 1 or 0, not {self.text(column, row)!r}"
+            ),
         )
-    return row + [""] * (width - len(row))
+        return np.asarray(values == 1)
+
+
+def refuse_unread_end(rows: Rows, could_end: Callable[[Mask], Any]) -> None:
+    """Refuse a column of true and false under an unknown title, if its true rows `could_end`."""
+    for title, column in rows.unread:
+        if _COUNTERS.fullmatch(title_key(title)):
+            continue
+        if np.isnan(cells.flags_in(_labels([_as_text(column[:100])]).names)).any():
+            continue  # which spares reading the whole of it
+        names, (codes,) = _labels([_as_text(column)])
+        values = cells.flags_in(names)
+        if not np.isnan(values).any() and could_end(values[codes] == 1):
+            raise ValueError(
+                f"the column {title!r} holds true and false; if true ends the episode, say so with "
+                f"--columns done={title!r}, and if not, with --columns done=none"
+            )
+
+
+def read_table(
+    path: Path, required: Sequence[str], optional: Sequence[str], chosen: Chosen
+) -> Rows:
+    """Read the columns that `headers` knows by these names, or that have the `chosen` titles."""
+
+    def match(titles: Sequence[str]) -> dict[str, int]:
+        return match_columns(titles, required, optional, chosen)
+
+    try:
+        if path.suffix.lower() == ".parquet":
+            rows = _read_parquet(path, match)
+        elif path.suffix.lower() == ".npz":
+            rows = _read_arrays(path, match)
+        else:
+            rows = _read_csv(read_utf8(path), required, chosen, match)
+    except pa.ArrowException as error:
+        raise ValueError(f"it cannot be read as a table: {str(error).splitlines()[0]}") from None
+    if not len(rows.columns[required[0]]):
+        raise ValueError("there are no transitions in it")
+    return rows
+
+
+_Match = Callable[[Sequence[str]], dict[str, int]]
+
+
+def _read_csv(text: bytes, required: Sequence[str], chosen: Chosen, match: _Match) -> Rows:
+    header = find_header(text, required, chosen)
+    if header is None:
+        cause = "no header was found" if text.strip() else "it is empty"
+        raise ValueError(f"{cause}; a table starts with a line such as {','.join(required)}")
+    try:
+        positions = match(header.titles)
+    except ValueError as error:
+        raise ValueError(f"line {header.line}: {error}") from None
+    # A row may stop short of cells that could be empty.
+    least = 1 + max(i for c, i in positions.items() if c in ("state", "action", *_NUMBERS))
+    table, lines = _parse(text, header, least)
+    rows = _rows(header.titles, table.columns, positions, lambda row: f"line {lines[row]}")
+    titled = max(i for i, title in enumerate(header.titles) if title.strip()) + 1
+    if header.separator == "," and titled < len(header.titles):
+        spilt = cells.matching(table[titled], r"\d+")
+        rows.refuse(spilt, lambda _: f"a number has no title above it{_COMMA_ADVICE}")
+    _refuse_ambiguous(rows, header.separator)
+    return rows
+
+
+def _parse(text: bytes, header: Header, least_width: int) -> tuple[Any, NDArray[np.integer]]:
+    """The rows that are not empty, as text, and the line on which each starts."""
+    names = [str(i) for i in range(len(header.titles))]
+    has_quotes = text.find(b'"', header.end) >= 0
+    uneven: dict[int, str] = {}  # spreadsheets add and drop empty cells at the end of a row
+
+    def set_aside(row: Any) -> str:
+        uneven[row.number - 1] = row.text
+        return "skip"
+
+    def parse(threads: bool) -> Any:
+        return pa.csv.read_csv(
+            pa.BufferReader(memoryview(text)[header.end :] or b"\n"),
+            pa.csv.ReadOptions(column_names=names, use_threads=threads),
+            pa.csv.ParseOptions(
+                delimiter=header.separator,
+                newlines_in_values=has_quotes,
+                ignore_empty_lines=False,
+                invalid_row_handler=None if threads else set_aside,
+            ),
+            pa.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
+        )
+
+    try:
+        table = parse(threads=len(text) > _THREADED_BYTES)
+    except pa.ArrowInvalid:  # only a single thread can tell which row is uneven
+        table = parse(threads=False)
+    count = len(table) + len(uneven)
+    check_size("transitions", count)
+    lines = np.arange(header.line + 1, header.line + 1 + count, dtype=np.int32)
+    even = np.delete(np.arange(count), list(uneven)) if uneven else slice(None)
+    if has_quotes and text.count(b"\n", header.end, -1) >= count:  # some cell has several lines
+        breaks = np.zeros(count, dtype=np.int32)
+        breaks[even] = sum(np.asarray(pc.count_substring(column, "\n")) for column in table)
+        breaks[list(uneven)] = [row.count("\n") for row in uneven.values()]
+        lines += breaks.cumsum() - breaks
+        if text.count(b'"', header.end) % 2 and breaks[-1]:
+            raise ValueError(f"line {lines[-1]}: a quotation mark is not closed")
+    if uneven:
+        fitted = [_fitted(row, header, least_width, lines[i]) for i, row in uneven.items()]
+        table = pa.concat_tables([table, pa.table(list(zip(*fitted, strict=True)), names)])
+        table = table.take(np.argsort(np.append(even, list(uneven)), kind="stable"))
+    blank = np.ones(count, dtype=bool)
+    for column in table:
+        if blank.any():
+            blank &= np.asarray(pc.equal(pc.utf8_trim_whitespace(column), ""))
+    return (table.filter(~blank), lines[~blank]) if blank.any() else (table, lines)
+
+
+def _fitted(text: str, header: Header, least_width: int, line: int) -> list[str]:
+    """A row with as many cells as the header."""
+    if text.count('"') % 2:
+        raise ValueError(f"line {line}: a quotation mark is not closed")
+    try:
+        row = next(csv.reader([text], delimiter=header.separator, skipinitialspace=True))
+    except csv.Error as error:
+        raise ValueError(f"line {line}: {error}") from None
+    width = len(header.titles)
+    if "".join(row if len(row) < least_width else row[width:]).strip():
+        advice = _COMMA_ADVICE if header.separator == "," and len(row) > width else ""
+        raise ValueError(
+            f"line {line}: the header has {width} cells, but this row has {len(row)}{advice}"
+        )
+    return row[:width] + [""] * (width - len(row))
+
+
+def _refuse_ambiguous(rows: Rows, separator: str) -> None:
+    chunks = [chunk for c in _NUMBERS if c in rows.columns for chunk in rows.columns[c].chunks]
+    has_commas = any(b"," in chunk.buffers()[2].to_pybytes() for chunk in chunks if len(chunk))
+    if separator != ";" and not has_commas:
+        return
+    numbers = pa.chunked_array(chunks, pa.string())
+    if (bad := np.flatnonzero(cells.ambiguous(numbers, separator))).size:
+        text = numbers[bad[0]].as_py().strip()
+        raise ValueError(
+            f"{rows.place(bad[0] % len(rows.columns['state']))}: {text!r} is ambiguous; "
+            f"write {re.sub('[.,]', '', text)} for thousands, or give it a fourth decimal"
+        )
+
+
+def _read_parquet(path: Path, match: _Match) -> Rows:
+    import pyarrow.parquet
+
+    with path.open("rb") as source:
+        file = pyarrow.parquet.ParquetFile(source)
+        check_size("transitions", file.metadata.num_rows)
+        schema = file.schema_arrow
+        for column, i in match(schema.names).items():
+            if not _is_plain(schema[i].type):
+                raise ValueError(f"{column} must hold numbers or names, not {schema[i].type}")
+        groups = map(file.metadata.row_group, range(file.num_row_groups))
+        if (size := sum(group.total_byte_size for group in groups)) > MAX_TEXT_BYTES:
+            raise ValueError(f"it unpacks to {size:,} bytes; the limit is {MAX_TEXT_BYTES:,}")
+        table = file.read([field.name for field in schema if _is_plain(field.type)])
+    titles = table.column_names
+    return _rows(titles, table.columns, match(titles), lambda row: f"row {row + 1}")
+
+
+def _read_arrays(path: Path, match: _Match) -> Rows:
+    with open_archive(path) as archive:
+        titles = [archive.names[i] for i in match(archive.names).values()]
+        arrays = archive.read(titles)
+    for title, values in arrays.items():
+        check_size("transitions", values.size)
+        if values.shape[1:] not in ((), (1,)) or not values.ndim:
+            raise ValueError(f"{title} must have an entry per transition, not shape {values.shape}")
+        if values.dtype.kind not in "biufSU":
+            raise ValueError(f"{title} must hold numbers or names, not {values.dtype}")
+        if len(values) != (count := len(arrays[titles[0]])):
+            raise ValueError(f"{title} has {len(values)} entries, and {titles[0]} {count}")
+    native = {"b": bool, "i": np.int64, "u": np.uint64, "f": np.float64, "S": object, "U": object}
+    columns = [pa.chunked_array([x.ravel().astype(native[x.dtype.kind])]) for x in arrays.values()]
+    return _rows(titles, columns, match(titles), lambda row: f"transition {row}")
+
+
+def _rows(
+    titles: Sequence[str], columns: list[Any], positions: dict[str, int], place: Callable[..., str]
+) -> Rows:
+    named = {}
+    for name, i in positions.items():
+        is_numeric = pa.types.is_floating(columns[i].type) or pa.types.is_integer(columns[i].type)
+        if name in _NUMBERS and is_numeric and not columns[i].null_count:
+            named[name] = columns[i].cast(pa.float64(), safe=False)
+        else:
+            named[name] = _as_text(columns[i])
+    unread = [(title, columns[i]) for i, title in enumerate(titles) if i not in positions.values()]
+    return Rows(named, unread, place)
+
+
+def _is_plain(kind: Any) -> bool:
+    """Whether a column of this Arrow type has one number or name in each cell."""
+    is_bytes = pa.types.is_binary(kind) or pa.types.is_large_binary(kind)
+    return not (pa.types.is_nested(kind) or is_bytes or isinstance(kind, pa.BaseExtensionType))
+
+
+def _as_text(column: Any) -> Any:
+    text = column.cast(pa.string())
+    return text.fill_null("") if text.null_count else text
+
+
+def _labels(columns: list[Any]) -> Labels:
+    joined = pa.chunked_array([chunk for column in columns for chunk in column.chunks], pa.string())
+    if labels := _integer_labels(joined):
+        return Labels(labels.names, labels.codes.reshape(len(columns), -1))
+    encoded = joined.dictionary_encode()
+    names = encoded.chunks[-1].dictionary  # every chunk has the whole of it
+    codes = np.concatenate([np.asarray(chunk.indices) for chunk in encoded.chunks])
+    if not (tidy := cells.tidied(names)).equals(names):
+        merged = tidy.dictionary_encode()
+        names, codes = merged.dictionary, np.asarray(merged.indices)[codes]
+    return Labels(names, codes.reshape(len(columns), -1))
+
+
+def _integer_labels(column: Any) -> Labels | None:
+    """Plain integers in a narrow range are counted, which is faster than hashing their text."""
+    try:
+        values = np.asarray(column.cast(pa.int32()))
+    except pa.ArrowInvalid:
+        return None
+    low = int(values.min())
+    if int(values.max()) - low > len(values):
+        return None
+    values = np.subtract(values, low, dtype=np.intp)
+    counts = np.bincount(values)
+    names = pa.array(np.flatnonzero(counts) + low).cast(pa.string())
+    plain_length = (counts[counts > 0] * np.asarray(pc.binary_length(names))).sum()
+    if plain_length != pc.sum(pc.binary_length(column)).as_py():  # some are like 007
+        return None
+    return Labels(names, (np.cumsum(counts > 0, dtype=np.int32) - 1)[values])

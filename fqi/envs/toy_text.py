@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,6 +17,13 @@ _ACTION_NAMES = {
     "CliffWalkingEnv": ["up", "right", "down", "left"],
     "TaxiEnv": ["south", "north", "east", "west", "pickup", "dropoff"],
 }
+# Gymnasium's wrappers that leave observations, actions, rewards and ends as they are.
+_NEUTRAL_WRAPPERS = (
+    *("PassiveEnvChecker", "OrderEnforcing", "TimeLimit", "RecordEpisodeStatistics"),
+    *("RecordVideo", "RenderCollection", "HumanRendering"),
+)
+_TRIED_STEPS, _TRIED_RESETS = 5000, 5000
+_IMPROBABLE = 1e-9  # a count with a smaller chance than this contradicts its probability
 
 
 def read_gym(env_id: str, arguments: Mapping[str, Any]) -> MDP:
@@ -26,12 +34,8 @@ def read_gym(env_id: str, arguments: Mapping[str, Any]) -> MDP:
     """
     with make_gym(env_id, arguments) as env:
         inner, horizon = env.unwrapped, env.spec.max_episode_steps
-        if not hasattr(inner, "P"):
-            raise ValueError(
-                "it has no transition table P, as FrozenLake-v1, CliffWalking-v1 and Taxi-v4 do"
-            )
-        if getattr(inner, "fickle_passenger", False):
-            raise ValueError("fickle_passenger acts outside the table P, so P is not its MDP")
+        if cause := why_not_tabular(env):
+            raise ValueError(cause)
         listed = _listed(inner)
     if names := _ACTION_NAMES.get(type(inner).__name__):
         listed["action_names"] = names
@@ -58,25 +62,116 @@ def make_gym(env_id: str, arguments: Mapping[str, Any]) -> Any:
     return env
 
 
-def _listed(env: Any) -> dict[str, Any]:
+def why_not_tabular(env: Any) -> str | None:
+    """Why the table `P` is not the MDP that this environment's `step` follows; None if it is."""
+    import gymnasium
+
+    inner, layer = env.unwrapped, env
+    if not hasattr(inner, "P"):
+        return "it has no transition table P, as FrozenLake-v1, CliffWalking-v1 and Taxi-v4 do"
+    if getattr(inner, "fickle_passenger", False):
+        return "fickle_passenger acts outside the table P, so P is not its MDP"
+    while layer is not inner:
+        kind = type(layer)
+        is_neutral = kind.__module__.startswith("gymnasium.") and kind.__name__ in _NEUTRAL_WRAPPERS
+        plain = gymnasium.Wrapper
+        if not is_neutral and (kind.step, kind.reset) != (plain.step, plain.reset):
+            return f"the wrapper {kind.__name__} acts outside the table P, so P is not its MDP"
+        layer = layer.env
+    owners = [c for c in type(inner).__mro__ if "step" in vars(c) and c is not gymnasium.Env]
+    if any(owner.__module__.startswith("gymnasium.envs.") for owner in owners[1:]):
+        return f"{owners[0].__name__} overrides the step that follows P, so P may not be its MDP"
+    try:
+        table = _table(inner)
+        if _is_own(inner, "step"):
+            _check_steps(inner, table)
+        _initial(inner)
+    except ValueError as error:
+        return str(error)
+    return None
+
+
+def _is_own(env: Any, method: str) -> bool:
+    """Whether the user wrote this method. Gymnasium's own follow the table, or are missing."""
+    return not getattr(env, method).__module__.startswith("gymnasium.")
+
+
+def _table(env: Any) -> dict[tuple[int, int], Any]:
     try:
         states, actions = _members(env.observation_space), _members(env.action_space)
-        table = {(s, a): env.P[s][a] for s in states for a in actions}
+        return {(s, a): list(env.P[s][a]) for s in states for a in actions}
     except (AttributeError, LookupError, TypeError):
         raise ValueError("its spaces must be Discrete, and P[s][a] must cover them") from None
-    initial = getattr(env, "initial_state_distrib", None)
-    if initial is None:
-        warnings.warn("it has no initial_state_distrib, so episodes start anywhere", stacklevel=2)
-        initial = np.full(len(states), 1 / len(states))
-    if np.shape(initial) != (len(states),):
+
+
+def _check_steps(env: Any, table: dict[tuple[int, int], Any]) -> None:
+    """Take random steps, and compare how they turn out with the table."""
+
+    def outcome(s_next: Any, reward: Any, terminated: Any) -> tuple[int | None, float]:
+        return None if terminated else int(s_next), float(np.float32(reward))
+
+    rng, actions = np.random.default_rng(0), _members(env.action_space)
+    seen: dict[tuple[int, int], Counter[Any]] = defaultdict(Counter)
+    s = int(env.reset(seed=0)[0])
+    for _ in range(_TRIED_STEPS):
+        listed = [a for a in actions if table.get((s, a))]
+        if not listed:
+            raise ValueError(f"step reaches state {s}, for which P has no action")
+        a = listed[rng.integers(len(listed))]
+        s_next, reward, terminated, truncated, _ = env.step(a)
+        seen[s, a][outcome(s_next, reward, terminated)] += 1
+        starts_again = terminated or truncated or rng.random() < 0.01
+        s = int(env.reset()[0] if starts_again else s_next)
+    for (s, a), counts in seen.items():
+        stated: dict[Any, float] = defaultdict(float)
+        for prob, *rest in table[s, a]:
+            stated[outcome(*rest)] += prob
+        if _contradicts(counts, stated):
+            raise ValueError(f"step({a}) in state {s} does not follow P, so P is not its MDP")
+
+
+def _initial(env: Any) -> dict[int, float]:
+    """`initial_state_distrib`, or else equal shares for the states that `reset` gives."""
+    states = _members(env.observation_space)
+    counts: Counter[int] = Counter()
+    if _is_own(env, "reset"):
+        env.reset(seed=0)
+        counts.update(int(env.reset()[0]) for _ in range(_TRIED_RESETS))
+    stated = getattr(env, "initial_state_distrib", None)
+    if stated is None:
+        starts = counts or states
+        initial = {s: 1 / len(starts) if s in starts else 0.0 for s in states}
+        if 1 in counts.values() or _contradicts(counts, initial):  # others may be unseen
+            raise ValueError("its starts cannot be told from reset; set initial_state_distrib")
+        return initial
+    if np.shape(stated) != (len(states),):
         raise ValueError(f"initial_state_distrib must have {len(states)} entries")
+    initial = dict(zip(states, stated, strict=True))
+    if _contradicts(counts, initial):
+        raise ValueError("reset does not follow initial_state_distrib")
+    return initial
+
+
+def _contradicts(counts: Counter[Any], stated: Mapping[Any, float]) -> bool:
+    """Whether some outcome was drawn far too often or too seldom, by the binomial's tails."""
+    from scipy.special import bdtr, bdtrc
+
+    outcomes = list({*counts, *stated})
+    drawn = np.array([counts[outcome] for outcome in outcomes])
+    prob = np.clip([stated.get(outcome, 0) for outcome in outcomes], 0, 1)
+    at_most, at_least = bdtr(drawn, counts.total(), prob), bdtrc(drawn - 1, counts.total(), prob)
+    return bool((np.minimum(at_most, at_least) < _IMPROBABLE).any())
+
+
+def _listed(env: Any) -> dict[str, Any]:
+    table = _table(env)
 
     def step(s: int, a: int) -> Any:
         if (s, a) not in table:
             raise ValueError(f"P leads to state {s!r}, which is not in {env.observation_space}")
         return table[s, a]
 
-    return enumerate_steps(step, dict(zip(states, initial, strict=True)), actions, 10**9)[1]
+    return enumerate_steps(step, _initial(env), _members(env.action_space), 10**9)[1]
 
 
 def _members(space: Any) -> range:

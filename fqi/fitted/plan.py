@@ -110,11 +110,13 @@ def _data(settings: Settings, mdp: MDP, cache: Cache) -> Part:
     """A source by name, or one that hands out a given data set."""
     if isinstance(settings.data, Samples):
         settings.data._check_against(mdp)
+        settings.data._check_possible(mdp)
         name, samples = "samples", settings.data.merged()
-    elif path := dataset_file(settings.data):
-        if (mdp, path) not in cache:
-            cache[mdp, path] = read_dataset(path, mdp).merged()
-        name, samples = str(settings.data), cache[mdp, path]
+    elif dataset_file(settings.data):
+        name = str(settings.data)
+        if (mdp, name) not in cache:
+            cache[mdp, name] = read_dataset(name, mdp).merged()
+        samples = cache[mdp, name]
     else:
         return DATA.resolve(settings.data)
     return Part("data", name, "fqi.fitted.sources:given", {"samples": samples}, traits=())

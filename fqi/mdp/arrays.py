@@ -24,12 +24,15 @@ def list_transitions(P: Any, R: Any, layout: str | None) -> dict[str, Any]:
     matrix = _pair_rows("P", P, layout)
     if layout and _is_sparse(P) and (_is_sparse(R) or real_array("R", R).ndim != 3):
         _check_sparse_layout(P, layout)  # which can only be meant for P
-    if _is_sparse(P) and not isinstance(P, list | tuple):
+    is_list_of_sparse = _is_sparse(P) and isinstance(P, list | tuple)
+    if _is_sparse(P) and not is_list_of_sparse:
         R = _by_rows(R, matrix.shape)
     check_size("pairs", matrix.shape[0])
     num_pairs, num_states = matrix.shape
     shape = (num_states, num_pairs // num_states)
     pair, successor, prob = matrix.row, matrix.col, matrix.data
+    if isinstance(R, list | tuple) and (layout == "action_first" or is_list_of_sparse):
+        R = _from_vectors(R, shape)
     reward = _pair_rewards(R, shape)
     if reward is None:
         rewards = _pair_rows("R", R, layout)
@@ -132,6 +135,21 @@ def _interleaved(name: str, matrices: Sequence[Any]) -> Any:
     action, state = np.divmod(stacked.row.astype(np.int64), size)
     rows = state * len(blocks) + action
     return sparse.coo_array((stacked.data, (rows, stacked.col)), shape=stacked.shape)
+
+
+def _from_vectors(R: Sequence[Any], shape: tuple[int, int]) -> Any:
+    """Beside a matrix for each action, a list may hold a vector for each action, or each state."""
+    if _is_sparse(R):
+        return R
+    rewards = real_array("R", R)
+    if rewards.shape != shape[::-1]:
+        return rewards
+    if shape[0] == shape[1] and not np.array_equal(rewards, rewards.T, equal_nan=True):
+        raise ValueError(
+            f"with {shape[0]} states and as many actions, the list R could have a row per state "
+            "or per action; pass np.array(R) for R[s][a], or np.transpose(R) for R[a][s]"
+        )
+    return rewards.T
 
 
 def _pair_rewards(R: Any, shape: tuple[int, int]) -> _Numbers | None:

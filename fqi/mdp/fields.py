@@ -6,7 +6,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from fqi.checks import COUNT, plain_array, real_array
-from fqi.mdp.transitions import check_size, normaliser
+from fqi.mdp.rounding import rescaled
+from fqi.mdp.transitions import check_size
 
 
 def checked_rewards(reward: ArrayLike) -> NDArray[np.float64]:
@@ -27,7 +28,8 @@ def checked_initial(initial: ArrayLike | None, num_states: int) -> NDArray[np.fl
     initial = real_array("initial", initial, (num_states,))
     if (bad := np.flatnonzero(~(initial >= 0))).size:
         raise ValueError(f"initial, state {bad[0]}: {initial[bad[0]]} is not a probability")
-    return initial / normaliser(initial.sum(keepdims=True), lambda _: "the initial probabilities")
+    group, wanted = np.zeros(num_states, dtype=int), np.ones(1, dtype=bool)
+    return rescaled(initial.copy(), group, wanted, lambda _: "the initial probabilities")
 
 
 def checked_features(features: ArrayLike, num_states: int) -> NDArray[np.float32]:
@@ -47,6 +49,8 @@ def checked_names(kind: str, names: Sequence[str] | None, count: int) -> tuple[s
     shape = np.shape(names if isinstance(names, np.ndarray) else np.array(names, dtype=object))
     if shape != (count,):
         raise ValueError(f"{kind} must list {count} names, not have shape {shape}")
+    if set(map(type, names)) == {str}:
+        return tuple(names)
     return tuple(n.decode(errors="replace") if isinstance(n, bytes) else str(n) for n in names)
 
 

@@ -1,12 +1,15 @@
 """Transitions that were observed, as opposed to the probabilities that an MDP lists."""
 
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from fqi.checks import real_array
+from fqi.mdp.fields import label
 from fqi.mdp.locked import locked, view
+from fqi.mdp.matrix import transition_matrix
 from fqi.mdp.record import MDP
 from fqi.mdp.transitions import END
 
@@ -102,6 +105,26 @@ class Samples:
         if (bad := np.flatnonzero(~mdp.allowed.ravel()[pairs])).size:
             raise ValueError(f"sample {bad[0]}: {mdp._place(pairs[bad[0]])} is forbidden")
 
+    def _check_possible(self, mdp: MDP, place: Callable[[int], str] = "sample {}".format) -> None:
+        """Refuse transitions that this MDP cannot make. `place` describes a row."""
+        pair = self.state * mdp.num_actions + self.action
+        impossible = mdp._transitions.probability(pair, self.next_state) == 0
+        if impossible.any():
+            impossible &= ~((self.next_state == END) & _enters_a_final_state(mdp)[pair])
+        if impossible.any():
+            row = int(impossible.argmax())
+            if self.next_state[row] == END:
+                cause = "never ends the episode"
+                advice = "a time limit is no end"
+            else:
+                cause = f"never leads to state {label(mdp.state_names, self.next_state[row])}"
+                may_end = mdp._transitions.end_prob[pair[row]] > 0
+                advice = "set done where an episode ends" if may_end else "indices count from 0"
+            raise ValueError(
+                f"{place(row)}: in the MDP, {mdp._place(pair[row])} {cause}, and "
+                f"{impossible.sum():,} of the {len(self):,} rows are impossible there; {advice}"
+            )
+
     def _with(self, **columns: NDArray[Any]) -> "Samples":
         """A copy with these columns changed, and not checked again."""
         changed = object.__new__(Samples)
@@ -110,6 +133,19 @@ class Samples:
 
     def _set(self, **columns: NDArray[Any]) -> None:
         vars(self).update({name: locked(column) for name, column in columns.items()})
+
+
+def _enters_a_final_state(mdp: MDP) -> NDArray[np.bool_]:
+    """The pairs that may lead to a state that pays nothing and leads to no other, (S * A,).
+
+    A log may well call that the end.
+    """
+    matrix = transition_matrix(mdp)
+    entries = matrix.tocoo()
+    state = entries.row // mdp.num_actions
+    is_final = ((mdp.rewards == 0) | ~mdp.allowed).all(axis=1)
+    is_final[state[state != entries.col]] = False
+    return np.asarray(matrix @ is_final > 0)
 
 
 def _whole_numbers(name: str, values: ArrayLike, size: int, *, least: int) -> Indices:

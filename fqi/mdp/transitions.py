@@ -1,6 +1,5 @@
 """From a list of transitions to validated sparse rows, in memory proportional to the list."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,12 +8,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from fqi.checks import plain_array, real_array
+from fqi.mdp.rounding import Decimals, rescaled
 
 END = -1  # the successor that ends an episode
 MAX_SIZE = 10**8  # of pairs and of transitions, so that an index of either fits in int32
-
-# How far a distribution's sum may be from 1 before it is renormalised, warned of, and refused.
-_RENORMALISE, _WARN, _REFUSE = 1e-12, 1e-6, 1e-2 + 1e-12
 
 _Numbers = NDArray[np.float64]
 
@@ -102,17 +99,21 @@ def checked_list(
     return Listed(pair, successor.astype(np.int32, copy=False), prob)
 
 
-def normalised(listed: Listed, allowed: NDArray[np.bool_], place: Callable[[int], str]) -> Listed:
+def normalised(
+    listed: Listed,
+    allowed: NDArray[np.bool_],
+    place: Callable[[int], str],
+    decimals: Decimals | None = None,
+) -> Listed:
     """Check the probabilities, and make them sum to 1 for an allowed pair and 0 for any other."""
     pair, prob = listed.pair, listed.prob
     if not allowed.all():
         prob = np.where(allowed.ravel()[pair], prob, 0)
     if (bad := np.flatnonzero(~(np.isfinite(prob) & (prob >= 0)))).size:
         raise ValueError(f"{place(pair[bad[0]])}: {prob[bad[0]]} is not a probability")
-    sums = np.where(allowed.ravel(), np.bincount(pair, prob, allowed.size), 1.0)
-    divisor = normaliser(sums, lambda i: f"{place(i)}: the probabilities")
-    if (divisor != 1).any():
-        prob = prob / divisor[pair]
+    prob = rescaled(
+        prob, pair, allowed.ravel(), lambda i: f"{place(i)}: the probabilities", decimals
+    )
     return listed._replace(prob=prob)
 
 
@@ -131,18 +132,6 @@ def sparse_rows(listed: Listed, shape: tuple[int, int]) -> Transitions:
     matrix.eliminate_zeros()
     successor = matrix.indices.astype(np.int32, copy=False)
     return Transitions(matrix.indptr.astype(np.int64), successor, matrix.data, end_prob)
-
-
-def normaliser(sums: NDArray[np.float64], subject: Callable[[int], str]) -> NDArray[np.float64]:
-    """What to divide distributions with these sums by. `subject` names one, for messages."""
-    gap = np.abs(sums - 1)
-    if (bad := np.flatnonzero(~(gap <= _REFUSE))).size:
-        raise ValueError(f"{subject(bad[0])} sum to {sums[bad[0]]:.6g}, not to 1")
-    if (rough := np.flatnonzero(gap > _WARN)).size:
-        others = f", and so were {rough.size - 1} more" if rough.size > 1 else ""
-        message = f"{subject(rough[0])} sum to {sums[rough[0]]:.8g} and were renormalised{others}"
-        warnings.warn(message, stacklevel=4)
-    return np.where(gap > _RENORMALISE, sums, 1.0)
 
 
 def _whole_numbers(name: str, values: ArrayLike, count: int) -> NDArray[np.integer]:

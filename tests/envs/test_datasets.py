@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_array_equal
 
@@ -82,19 +83,42 @@ def test_a_long_log_keeps_its_order():
 
 
 @pytest.mark.parametrize(
-    ("text", "message"),
+    "text",
     [
-        (
-            "s,a,next\n0,0,0\n1,0,1\n0,1,0\n",
-            "line 3: .*'café', action 'wait' never has .* 2 of the 3",
-        ),
-        ("s,a,next,done\n0,0,0,1\n", "line 2: .* never ends the episode"),
-        ("s,a,next,rewrd\n0,0,0,1\n", "ignoring the column 'rewrd'; did you mean 'reward'"),
+        "obs,act,rew,terminated,truncated,done,obs_next\n0,0,.5,False,True,True,1\n"
+        "0,1,-2,False,False,False,1\n1,0,1250,True,False,True,0\n",
+        "obs_t,action_t,reward_t,obs_tp1,done,TimeLimit.truncated\n0,0,.5,1,1,1\n0,1,-2,1,0,0\n"
+        "1,0,1250,0,1,0\n",
+        "state,action,reward,nextState,absorbing,last\n0,0,.5,1,0,1\n0,1,-2,1,0,0\n1,0,1250,0,1,1",
     ],
 )
-def test_doubtful_data_are_kept_with_a_warning(text, message):
-    with pytest.warns(UserWarning, match=f"data.csv: {message}"):
-        assert len(read(text)) == text.count("\n") - 1
+def test_a_time_limit_is_no_end(text):
+    assert_array_equal(fields(read(text)), OBSERVED)
+
+
+def test_columns_can_be_named_in_any_kind_of_file():
+    table = pd.DataFrame(dict(zip(["s", "a", "pay", "after"], OBSERVED, strict=True)))
+    table.to_csv("data.csv")
+    table.to_parquet("data.parquet")
+    np.savez("data.npz", **table)
+    for name in ("data.csv", "data.parquet", "data.npz"):
+        samples = read_dataset(f"{name}(next_state='after', reward='pay')", NAMED)
+        assert_array_equal(fields(samples), OBSERVED)
+
+
+def test_a_flag_is_ignored_where_the_mdp_cannot_end():
+    assert len(read("s,a,next,explored\n0,0,0,1\n1,0,0,0\n")) == 2
+
+
+def test_a_log_may_end_where_the_mdp_enters_a_final_state():
+    Path("mdp.csv").write_text("s,a,next,p,r\na,go,goal,1,5\n")
+    assert_array_equal(read("s,a,next,done\na,go,goal,1\n", fqi.load_mdp("mdp.csv")).next_state, -1)
+
+
+def test_impossible_samples_from_python_are_refused_too():
+    samples = fqi.Samples([0, 0], [1, 1], [0, 0], [1, 7])
+    with pytest.raises(ValueError, match="sample 1: in the MDP, state 0, action 1 never leads to"):
+        fqi.run(fqi.Settings(env="cliffwalk", data=samples, iterations=1))
 
 
 @pytest.mark.parametrize(
@@ -102,7 +126,14 @@ def test_doubtful_data_are_kept_with_a_warning(text, message):
     [
         ("", "it is empty"),
         ("0,0,1\n", "no header was found"),
-        ("s,a,next\n\n", "line 1: there are no transitions"),
+        ("s,a,next\n\n", "there are no transitions"),
+        (
+            "s,a,next\n0,0,0\n1,0,1\n0,1,0\n",
+            "line 3: .* never leads to state 'café', and 2 of the 3",
+        ),
+        ("s,a,next,done\n0,0,0,1\n", "line 2: .* never ends the episode"),
+        ("s,a,next,rewrd\n0,0,0,1\n", "line 1: 'rewrd' may be the reward"),
+        ("s,a,next,over\n1,0,0,1\n1,0,0,0\n", "the column 'over' holds true and false"),
         ("s,a,r\n0,0,1\n", "line 1: there is no column for next_state"),
         ("s,a,next\n0,0,1\n\ncafe,0,1\n", "line 4: unknown state 'cafe'; .*'NA', 'café' or 0 to 1"),
         ("s,a,next\n-1,0,1\n", "line 2: unknown state '-1'"),
@@ -126,9 +157,9 @@ def test_a_broken_table_names_the_line_and_the_cause(text, message):
         ({"action": [0]}, "action has 1 entries, and state 2"),
         ({"state": np.eye(2)}, r"state must have an entry per transition, not shape \(2, 2\)"),
         ({"state": [0, 2]}, "transition 1: unknown state '2'"),
-        ({"state": [0j, 1j]}, "state must hold integers or names"),
+        ({"state": [0j, 1j]}, "state must hold numbers or names"),
         ({"state": np.array([0, None])}, "cannot read the array state"),
-        ({"reward": [0, np.nan]}, "transition 1: the reward is nan"),
+        ({"reward": [0, np.nan]}, "transition 1: the reward 'nan' is not a number"),
         ({"state": [], "action": [], "next_state": []}, "there are no transitions"),
     ],
 )

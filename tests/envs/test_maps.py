@@ -96,7 +96,9 @@ def test_a_map_saves_and_loads():
         ("SR", "(noise=2)", "noise must be a number"),
         ("SR", "(nose=0.1)", "unknown argument 'nose'; did you mean 'noise'"),
         ("SR", "(0.1)", r"write an argument as in maze.txt\(noise=0.1\)"),
-        ("s,a,next,p,r\n0,0,0,1,0", "(noise=0.1)", "only a map takes arguments"),
+        ("s,a,next,p,r\n0,0,0,1,0", "(noise=0.1)", "noise=0.1: a table's arguments name"),
+        ("SFF\nFHF\nFFG\n", "", r"these .* \"gym:FrozenLake-v1\(desc=\['SFF', 'FHF', 'FFG'\], "),
+        ("notes on the model\nfor Monday", "", "it is neither a table, .* nor a map"),
     ],
 )
 def test_a_broken_map_names_the_place_and_the_cause(text, arguments, message):

@@ -1,6 +1,7 @@
 import gymnasium
 import numpy as np
 import pytest
+from gymnasium.envs.toy_text import FrozenLakeEnv
 from numpy.testing import assert_allclose, assert_array_equal
 
 import fqi
@@ -81,10 +82,72 @@ def own(monkeypatch):
 
 
 def test_a_users_own_environment(own):
-    with pytest.warns(UserWarning, match="gym:Own-v0: it has no initial_state_distrib"):
-        mdp = fqi.load_mdp("gym:Own-v0", discount=0.5)
+    mdp = fqi.load_mdp("gym:Own-v0", discount=0.5)
     assert mdp.state_names == ("1", "2")
     assert_allclose(fqi.solve(mdp).v, [3, 4])
+
+
+class Walk(gymnasium.Env):
+    """A fair walk on a ring of three, whose `step` and `reset` may differ from its table."""
+
+    observation_space = gymnasium.spaces.Discrete(3)
+    action_space = gymnasium.spaces.Discrete(1)
+
+    def __init__(self, starts=(1,), moves=0.5, pay=1):
+        self.P = {s: {0: [(0.5, s, 0, False), (0.5, (s + 1) % 3, 1, False)]} for s in range(3)}
+        self.starts, self.moves, self.pay = starts, moves, pay
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.s = int(self.np_random.choice(self.starts))
+        return self.s, {}
+
+    def step(self, action):
+        moved = int(self.np_random.random() < self.moves)
+        self.s = (self.s + moved) % 3
+        return self.s, self.pay * moved, False, False, {}
+
+
+class CostlyLake(FrozenLakeEnv):
+    def step(self, action):
+        s, reward, *rest = super().step(action)
+        return s, reward - 1, *rest
+
+
+def shaped_lake():
+    lake = FrozenLakeEnv(desc=["SFG"], is_slippery=False)
+    return gymnasium.wrappers.TransformReward(lake, lambda reward: 10 * reward - 1)
+
+
+@pytest.fixture
+def registered(monkeypatch):
+    for name, make in {"Walk-v0": Walk, "Costly-v0": CostlyLake, "Shaped-v0": shaped_lake}.items():
+        spec = gymnasium.envs.registration.EnvSpec(name, entry_point=make, max_episode_steps=20)
+        monkeypatch.setitem(gymnasium.registry, name, spec)
+
+
+@pytest.mark.parametrize(("starts", "initial"), [([1], [0, 1, 0]), ([0, 2], [0.5, 0, 0.5])])
+def test_starts_come_from_reset_if_they_are_not_stated(starts, initial, registered):
+    assert_array_equal(fqi.load_mdp(f"gym:Walk-v0(starts={starts})").initial, initial)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("Shaped-v0", "the wrapper TransformReward acts outside the table"),
+        ("Costly-v0", "CostlyLake overrides the step"),
+        ("Walk-v0(pay=2)", r"step\(0\) in state . does not follow P"),
+        ("Walk-v0(moves=0.7)", "does not follow P"),
+        ("Walk-v0(starts=[0, 0, 1])", "set initial_state_distrib"),
+    ],
+)
+def test_a_table_that_step_does_not_follow_is_no_mdp(name, message, registered):
+    from fqi.deep.envs.problems import load_problem
+    from fqi.deep.settings import Settings
+
+    with pytest.raises(ValueError, match=message):
+        fqi.load_mdp(f"gym:{name}")
+    assert load_problem(Settings(env=f"gym:{name}")).mdp is None
 
 
 def test_gymnasiums_warnings_are_plain_text():

@@ -74,10 +74,21 @@ def test_a_broken_file_is_named(arrays, tmp_path, change, message):
         fqi.load_mdp(tmp_path / "bad.npz")
 
 
-def test_a_misspelt_array_is_pointed_out(arrays, tmp_path):
-    np.savez(tmp_path / "typo.npz", feature=np.ones((3, 1)), **arrays)
-    with pytest.warns(UserWarning, match="'feature'; did you mean 'features'"):
-        fqi.load_mdp(tmp_path / "typo.npz")
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"feature": np.ones((3, 1))}, "'feature' is not read; did you mean 'features'"),
+        ({"initial": [0.985, 0.006, 0]}, "the initial probabilities sum to 0.991"),
+        ({"prob": [0.1, 0.891, 1, 0.1, 0.9, 1, 0.1, 0.9, 1]}, "action 0: .* sum to 0.991"),
+    ],
+)
+def test_what_version_2_refuses_still_opens_as_version_1(arrays, tmp_path, change, message):
+    np.savez(tmp_path / "old.npz", **arrays | change)
+    with pytest.warns(UserWarning, match=message):
+        assert fqi.load_mdp(tmp_path / "old.npz").num_states == 3
+    np.savez(tmp_path / "new.npz", **arrays | change | {"format_version": 2})
+    with pytest.raises(ValueError, match=message):
+        fqi.load_mdp(tmp_path / "new.npz")
 
 
 def test_damage_anywhere_gives_a_clear_error_or_the_same_mdp(tmp_path, recwarn):
@@ -144,11 +155,36 @@ def test_bridge_starts_in_state_0_and_ends_at_minus_1(tmp_path):
     assert fqi.expected_return(mdp, solution.policy) == pytest.approx(8)
 
 
+@pytest.mark.parametrize("name", ["game_3_fs30.npz", "game_3_fs30/consolidated.npz"])
+def test_bridge_is_undiscounted_over_the_horizon_in_its_name(name, tmp_path):
+    (path := tmp_path / name).parent.mkdir(exist_ok=True)
+    np.savez(path, transitions=[[1, -1], [-1, -1]], rewards=[[0, 1], [8, 2]], screens=np.zeros(4))
+    mdp = fqi.load_mdp(path)
+    assert (mdp.discount, mdp.horizon, mdp.state_names) == (1, 3, None)
+    assert_allclose(fqi.solve(mdp).v, [8, 8])
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_bridges_optimum_is_that_of_its_best_sequence_of_actions(seed, tmp_path):
+    rng = np.random.default_rng(seed)
+    successor, reward = rng.integers(-1, 6, (6, 2)), rng.integers(-1, 3, (6, 2))
+    np.savez(tmp_path / "game.npz", transitions=successor, rewards=reward)
+
+    def best(s, steps):
+        if s < 0 or not steps:
+            return 0
+        return max(reward[s, a] + best(successor[s, a], steps - 1) for a in range(2))
+
+    mdp = fqi.load_mdp(tmp_path / "game.npz", horizon=4)
+    assert fqi.solve(mdp).v[0] == pytest.approx(best(0, 4))
+
+
 @pytest.mark.parametrize(
     ("arrays", "message"),
     [
         ({"transitions": [[0, 5]], "rewards": [[0, 0]]}, "action 1: next state 5 is out of range"),
         ({"transitions": FOREST_P, "rewards": FOREST_R}, "as in BRIDGE, not"),
+        ({"transitions": [[0]], "rewards": [[0]]}, "give it with --horizon"),
         ({"transitions": [[0]]}, "lacks the arrays rewards"),
         ({"P": FOREST_P, "R": FOREST_R}, "use fqi.MDP.from_arrays"),
     ],

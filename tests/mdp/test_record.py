@@ -93,11 +93,34 @@ def test_a_fault_is_named_with_its_place(rows, options, message):
 
 
 def test_rounded_probabilities_are_renormalised():
-    with pytest.warns(UserWarning, match="state 0, action 0: .* 0.999 and were renormalised"):
-        rough = from_rows([(0, 0, 0, 0.333)] * 2 + [(0, 0, -1, 0.333)], [[1]], discount=0.9)
+    rough = from_rows([(0, 0, 0, 0.333)] * 2 + [(0, 0, -1, 0.333)], [[1]], discount=0.9)
     close = from_rows([(0, 0, 0, 0.3333333)] * 2 + [(0, 0, -1, 0.3333333)], [[1]], discount=0.9)
     for mdp in (rough, close):
         assert fqi.solve(mdp, tol=1e-12).v == pytest.approx(2.5, abs=1e-11)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_only_rounding_is_rescaled_in_arrays(dtype):
+    def load(row):
+        P = np.tile(np.array(row, dtype), (len(row), 1, 1))
+        return fqi.MDP.from_arrays(P, np.ones(len(row)), layout="state_first", discount=0.5)
+
+    weights = np.random.default_rng(0).random(300, dtype=np.float32)
+    for row in ([0.333] * 3, weights / weights.sum(), weights / weights.cumsum()[-1]):
+        assert_allclose(fqi.solve(load(row), tol=1e-12).v, 2, rtol=1e-11)
+    with pytest.raises(ValueError, match=r"state 0, action 0: the probabilities sum to 0\.991"):
+        load([0.985, 0.006])
+
+
+def test_a_list_of_rewards_may_have_a_vector_for_each_action():
+    mdp = fqi.MDP.from_arrays(list(FOREST_P), list(FOREST_R.T), layout="action_first")
+    assert_array_equal(mdp.rewards, FOREST_R)
+    P, R = [np.eye(2), np.eye(2)[::-1]], [[0, 1], [5, 0]]
+    for matrices in (P, list(map(sparse.csr_array, P))):
+        with pytest.raises(ValueError, match=r"row per state or per action; .* np.transpose\(R\)"):
+            fqi.MDP.from_arrays(matrices, R, layout="action_first")
+    mdp = fqi.MDP.from_arrays(P, np.transpose(R), layout="action_first", discount=0.5)
+    assert_allclose(fqi.solve(mdp).v, [20 / 3, 10 / 3])
 
 
 def test_defaults():

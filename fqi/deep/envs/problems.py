@@ -19,7 +19,7 @@ from fqi.deep.step import Array, Environments, Flags
 from fqi.envs import ENVIRONMENTS, load_mdp
 from fqi.envs.loading import gym_id, is_data_file
 from fqi.envs.origin import reading
-from fqi.envs.toy_text import make_gym
+from fqi.envs.toy_text import make_gym, why_not_tabular
 from fqi.gym import MDPEnv
 from fqi.mdp import MDP
 from fqi.oracle import Oracle
@@ -102,7 +102,7 @@ def load_problem(settings: Settings, *, legacy: bool = False) -> Problem:
 
 
 def load_source(settings: Settings) -> MDP | Part:
-    """The MDP, or else what `make_env` takes. Anything with a table of transitions is an MDP."""
+    """The MDP, or else what `make_env` takes. Whatever follows its own table `P` is an MDP."""
     source = settings.env
     if isinstance(source, MDP) or is_data_file(source):
         return _mdp(source, settings)
@@ -117,13 +117,12 @@ def load_source(settings: Settings) -> MDP | Part:
     if not isinstance(made, gymnasium.Env):
         got = type(made).__name__
         raise ValueError(f"env {part.name!r} returned {got}, not an fqi.MDP or a gymnasium.Env")
-    made.close()
+    with closing(made):
+        is_tabular = gym_id(part) and why_not_tabular(made) is None
     with closing(make_env(part, render=False)) as another:
         if another.unwrapped is made.unwrapped:
             raise ValueError(f"env {part.name!r} must make a new environment at each call")
-    if gym_id(part) and hasattr(made.unwrapped, "P") and not part.arguments.get("fickle_passenger"):
-        return _mdp(source, settings)
-    return part
+    return _mdp(source, settings) if is_tabular else part
 
 
 def make_env(part: Part, render: bool, horizon: int | None = None) -> Any:
