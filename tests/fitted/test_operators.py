@@ -14,6 +14,7 @@ from examples import from_rows, one_state, watch
 
 PROBLEM = random_problem(3, ends=True, forbids=True)
 MDP = PROBLEM.mdp(features=np.random.default_rng(0).normal(size=(11, 4)))
+BANDIT = from_rows([(0, 0, -1, 1), (0, 1, -1, 1)], [[0, 1]])
 SOLVED = {"env": MDP, "arch": "tabular", "optimizer": "lstsq"}
 
 
@@ -104,7 +105,7 @@ def test_double_warns_of_two_copies_of_one_module():
 
 def test_double_with_one_sample_gives_it_to_both():
     result = run(
-        env=one_state([0, 1]),
+        env=BANDIT,
         operator="double",
         data=fqi.Samples([0], [1], [7], [-1]),
         iterations=1,
@@ -153,7 +154,7 @@ def test_huber_resists_an_outlier():
     """Nine errors of q balance one that is capped at δ, so q = δ / 9."""
     samples = fqi.Samples([0, 0], [0, 0], [0, 1000], [-1, -1], count=[9, 1])
     shared = {
-        "env": one_state([0, 1]),
+        "env": BANDIT,
         "data": samples,
         "optimizer": "sgd",
         "lr": 0.4,
