@@ -22,12 +22,15 @@ DONE, CUT_SHORT, DAMAGED = ("finished", "diverged"), ("failed", "unfinished"), "
 STATUSES = (*DONE, *CUT_SHORT)
 MISHAPS = ("diverged", *CUT_SHORT, DAMAGED)
 
+_STEP = "[0-9]" * 10
 # What a run of either kind writes. Any other file in its folder is the user's.
 _OUTPUTS = (
     *(PROGRESS_FILE, DEBUG_FILE, EVENTS_FILE, ARRAYS_FILE),
-    *("resume.pt", "checkpoints/step-*[0-9].pt", "checkpoints/best-*-step-*[0-9].pt"),
+    *("resume.pt", f"checkpoints/step-{_STEP}.pt", "checkpoints/best-*-step-*[0-9].pt"),
     *("scores.npz", "gains.npz"),
     *("snapshots/policy.pt", "snapshots/buffer.npz", "snapshots/evaluation.npz"),
+    *(f"snapshots/policy-{_STEP}.pt", f"snapshots/buffer-{_STEP}.npz"),
+    f"snapshots/evaluation-{_STEP}.npz",
 )
 
 

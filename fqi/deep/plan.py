@@ -17,6 +17,7 @@ from fqi.deep.catalog import AGENTS
 from fqi.deep.envs.atari import atari_settings
 from fqi.deep.envs.problems import PROBLEM_SETTINGS, Problem, load_problem
 from fqi.deep.hooks import hooks_of
+from fqi.deep.limits import check_sizes
 from fqi.deep.settings import SMALL_DEFAULTS, Settings, inputs_of
 from fqi.devices import seeded_torch
 from fqi.registry import Part
@@ -123,6 +124,8 @@ def make_plan(
     problem = _problem(agent, values, cache, legacy)
     if legacy:
         problem = dataclasses.replace(problem, legacy=True)
+    else:
+        check_sizes(values, problem, is_builtin=agent.is_builtin)
     return Plan(agent, values, defaults, problem, resolve_arch(values["arch"]), inputs)
 
 

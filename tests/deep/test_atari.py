@@ -40,6 +40,19 @@ def test_replay_gives_back_what_the_agent_saw(settings):
         assert (observation.tobytes(), action, reward, following) in seen
 
 
+@pytest.mark.parametrize("frame_skip", [1, 4])
+def test_the_last_observation_at_a_time_limit_is_what_a_longer_game_shows(frame_skip):
+    def play(horizon):
+        settings = {"env": "atari:breakout", "horizon": horizon, "frame_skip": frame_skip}
+        with closing(make_plan(Random, settings).problem.make(2, 0)) as envs:
+            return [envs.step(np.array([2 + t // 4 % 2, 3])) for t in range(25)]
+
+    cut, longer = play(12), play(99)
+    assert [t for t, step in enumerate(cut) if step.truncated.all()] == [11, 23]
+    np.testing.assert_array_equal(cut[11].next_observation, longer[11].next_observation)
+    assert not cut[12].observation[:, :-1].any()  # a new game
+
+
 def test_a_million_transitions_take_about_7_gb_and_too_many_are_refused():
     plan = make_plan("rainbow", {"env": "atari:pong", "buffer_size": 10**6})
     assert 7.0e9 < try_agent(plan) < 7.2e9

@@ -13,6 +13,7 @@ import fqi
 from fqi import deep
 from fqi.deep.storage import keeping
 from fqi.deep.storage.checkpoints import read_checkpoint
+from fqi.deep.storage.finding import find_checkpoint, kept_checkpoints
 from fqi.sweep.deep import plan_deep_jobs
 
 from agents import Random, corridor, untimed
@@ -159,10 +160,67 @@ def test_a_rerun_starts_afresh_and_gives_the_same_log():
     pd.testing.assert_frame_equal(untimed(pd.read_csv(job.folder / "progress.csv")), untimed(first))
 
 
-def test_a_damaged_resume_file_fails_the_run_and_loses_nothing():
+def cut_short(*paths):
+    for path in paths:
+        path.write_bytes(path.read_bytes()[:500])
+
+
+@pytest.mark.parametrize(
+    ("damaged", "first_row"),
+    [
+        (["checkpoints/best-*"], 200),
+        (["checkpoints/*"], 200),
+        (["resume.pt"], 200),
+        (["resume.pt", "checkpoints/step-*200.pt", "checkpoints/best-*"], 80),
+    ],
+)
+def test_a_run_resumes_from_the_newest_checkpoint_that_is_whole(damaged, first_row):
     (job,) = jobs(**QUICK)
     perform(job, stop_at=280)
-    (job.folder / "resume.pt").write_bytes(b"PK")
+    for pattern in damaged:
+        paths = list(job.folder.glob(pattern))
+        assert paths
+        cut_short(*paths)
+    assert perform(job) == list(range(first_row, 401, 40))
+    assert list(pd.read_csv(job.folder / "progress.csv").env_steps) == list(range(40, 401, 40))
+    (best,) = job.folder.glob("checkpoints/best-*")
+    assert read_checkpoint(best)["env_steps"] > first_row
+
+
+def test_tools_pass_over_damaged_checkpoints_and_say_so():
+    (job,) = jobs(**QUICK)
+    perform(job)
+    cut_short(*job.folder.glob("checkpoints/best-*"), *job.folder.glob("checkpoints/step-*400.pt"))
+    with pytest.warns(UserWarning, match="is damaged, and is passed over"):
+        assert deep.load(job.folder)._ctx.env_steps == 300
+    with pytest.warns(UserWarning, match=r"step-0000000400\.pt is damaged"):
+        assert len(kept_checkpoints(job.folder)) == 3
+
+
+def test_of_two_best_checkpoints_the_later_counts():
+    (job,) = jobs(**QUICK)
+    perform(job)
+    (best,) = job.folder.glob("checkpoints/best-*")
+    best.with_name("best--1.000-step-9.pt").write_bytes(best.read_bytes())
+    assert find_checkpoint(job.folder) == best
+
+
+def test_a_run_deletes_only_the_checkpoints_that_it_wrote():
+    (job,) = jobs(**QUICK, kept_checkpoints=1)
+    perform(job, stop_at=40)  # too early to resume from
+    names = "notes.txt", "best-so-far.pt", "step-0000000001-copy.pt", "step-1.pt"
+    mine = [job.folder / "checkpoints" / name for name in names]
+    for path in mine:
+        path.write_text("mine")
+    perform(job)
+    assert [path.read_text() for path in mine] == ["mine"] * 4
+    assert len(list(job.folder.glob("checkpoints/*"))) == 6
+
+
+def test_with_no_whole_checkpoint_the_run_fails_and_loses_nothing():
+    (job,) = jobs(**QUICK)
+    perform(job, stop_at=280)
+    cut_short(job.folder / "resume.pt", *job.folder.glob("checkpoints/step-*"))
     assert "it is damaged, or not a checkpoint; delete it" in job.perform(print, rerun=False).error
     assert len(pd.read_csv(job.folder / "progress.csv")) == 7
 

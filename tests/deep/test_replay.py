@@ -18,7 +18,7 @@ def contents(replay):
     batch = replay.sample(60 * len(replay))
     first = np.unique(batch.slot, return_index=True)[1]
     assert len(first) == len(replay)
-    return batch._make(column[first] for column in batch)
+    return batch._make(None if column is None else column[first] for column in batch)
 
 
 def test_n_step_returns_are_each_stored_once():

@@ -57,6 +57,7 @@ def _other_ids() -> set[str]:
 
 class AtariEnvironments:
     """Lost lives are counted here: ale-py's own signal leaves the last observation invalid.
+    So is the time limit, as at its own, ale-py stops before it has captured the last frame.
 
     With `ram`, `self.ram.read()` gives the RAM behind the first environment's `observation`.
     """
@@ -73,10 +74,12 @@ class AtariEnvironments:
     ) -> None:
         from ale_py.vector_env import AtariVectorEnv
 
-        frames = settings.horizon * settings.frame_skip if settings.horizon else _MAX_FRAMES
+        self._horizon = settings.horizon or _MAX_FRAMES // settings.frame_skip
+        self._steps = np.zeros(count, int)  # of each game so far
+        frames = self._horizon * settings.frame_skip
         options: dict[str, Any] = {
             "num_threads": min(threads, count),
-            "max_num_frames_per_episode": frames,
+            "max_num_frames_per_episode": frames + 1,
             "repeat_action_probability": settings.sticky,
             "autoreset_mode": "SameStep",
             "grayscale": not settings.color,
@@ -101,19 +104,27 @@ class AtariEnvironments:
 
     def step(self, action: Array) -> Step:
         before = self.observation
-        self.observation, score, game_over, truncated, info = self._games.step(action)
+        self.observation, score, game_over, _, info = self._games.step(action)
+        next_observation = with_last_observations(self.observation, game_over, info)
+        self._steps += 1
+        truncated = (self._steps == self._horizon) & ~game_over
+        if truncated.any():
+            self.observation, info = self._games.reset(options={"reset_mask": truncated})
         reset = game_over | truncated
+        self._steps[reset] = 0
         lost_life = (info["lives"] < self._lives) & ~reset
         self._lives = info["lives"]
         if self._twin:
             self._screens = self._twin.step(action[:1])[0]
+            if truncated[0]:
+                self._screens = self._twin.reset()[0]
         step = Step(
             observation=before,
             action=action,
             reward=score.clip(-1, 1).astype(np.float64),
-            next_observation=with_last_observations(self.observation, reset, info),
+            next_observation=next_observation,
             terminated=game_over | (lost_life & self._life_loss),
-            truncated=truncated & ~game_over,
+            truncated=truncated,
             score=score.astype(np.float64),
             reset=reset,
         )

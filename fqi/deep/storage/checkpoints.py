@@ -3,7 +3,6 @@
 import io
 import os
 import pickle
-import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -12,6 +11,7 @@ import numpy as np
 import torch
 
 from fqi.checks import check_version
+from fqi.deep.storage.finding import is_whole
 from fqi.deep.storage.migrating import from_version_1
 from fqi.envs.origin import reading
 from fqi.files import expand_home, replacing
@@ -20,6 +20,7 @@ FORMAT_VERSION = 2
 
 _FIELDS = {"agent": str, "settings": dict, "objects": list, "env_steps": int, "state": dict}
 _ARRAY = "numpy.ndarray"  # the one key of a dict that stands for an array
+_DAMAGED = "it is damaged, or not a checkpoint"
 _PLAIN = (type(None), bool, int, float, str, bytes)
 
 
@@ -83,13 +84,12 @@ def unpack(value: Any) -> Any:
 
 
 def _load(file: BinaryIO) -> Any:
+    if not is_whole(file):
+        raise ValueError(_DAMAGED)
     try:
-        with zipfile.ZipFile(file) as archive:
-            if archive.testzip():  # torch itself does not compare the checksums
-                raise zipfile.BadZipFile
         file.seek(0)
         return torch.load(file, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:
         raise ValueError("it holds Python objects, so it is not one of fqi's checkpoints") from None
     except Exception:  # damage shows as nearly any kind
-        raise ValueError("it is damaged, or not a checkpoint") from None
+        raise ValueError(_DAMAGED) from None

@@ -1,9 +1,14 @@
-"""Where the checkpoints of runs are."""
+"""Where the checkpoints of runs are. A file under any other name is the user's."""
 
+import re
+import warnings
+import zipfile
 from pathlib import Path
+from typing import BinaryIO
 
 CHECKPOINTS = "checkpoints"
-BEST, PERIODIC = "best-*.pt", "step-*.pt"
+BEST = re.compile(r"best-[+-](?:\d+\.\d{3}|inf)-step-(\d+)\.pt")
+PERIODIC = re.compile(r"step-(\d{10})\.pt")
 
 
 def find_runs(path: Path) -> list[Path]:
@@ -20,16 +25,39 @@ def find_checkpoint(path: Path) -> Path:
     runs = find_runs(path)
     if len(runs) > 1:
         raise ValueError(f"{path} holds {len(runs)} deep runs; name one, such as {runs[0]}")
-    if not (found := _matching(runs[0], BEST) or _matching(runs[0], PERIODIC)):
-        raise ValueError(f"{path} holds no checkpoint")
-    return found[-1]
+    candidates = [*checkpoints_of(runs[0], PERIODIC), *checkpoints_of(runs[0], BEST)]
+    for candidate in reversed(candidates):
+        if _is_usable(candidate):
+            return candidate
+    raise ValueError(f"{path} holds no checkpoint" + (" that is whole" if candidates else ""))
 
 
 def kept_checkpoints(run: Path) -> list[Path]:
-    """A run's periodic checkpoints, oldest first."""
-    return _matching(run, PERIODIC) or [find_checkpoint(run)]
+    """A run's periodic checkpoints that are whole, oldest first."""
+    return list(filter(_is_usable, checkpoints_of(run, PERIODIC))) or [find_checkpoint(run)]
 
 
-def _matching(run: Path, pattern: str) -> list[Path]:
-    """`run` may also be its folder of checkpoints."""
-    return sorted([*run.glob(pattern), *(run / CHECKPOINTS).glob(pattern)])
+def checkpoints_of(run: Path, kind: re.Pattern[str]) -> list[Path]:
+    """Oldest first. `run` may also be its folder of checkpoints."""
+    steps = {}
+    for path in [*run.glob("*.pt"), *(run / CHECKPOINTS).glob("*.pt")]:
+        if match := kind.fullmatch(path.name):
+            steps[path] = int(match[1])
+    return sorted(steps, key=steps.__getitem__)
+
+
+def is_whole(file: Path | BinaryIO) -> bool:
+    """Whether a checkpoint's checksums hold, which torch itself does not compare."""
+    try:
+        with zipfile.ZipFile(file) as archive:
+            return archive.testzip() is None
+    except PermissionError:
+        raise
+    except Exception:  # damage shows as nearly any kind
+        return False
+
+
+def _is_usable(path: Path) -> bool:
+    if not (whole := is_whole(path)):
+        warnings.warn(f"{path} is damaged, and is passed over", stacklevel=3)
+    return whole
