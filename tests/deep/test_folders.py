@@ -85,6 +85,14 @@ def test_files_count_by_their_content():
     assert first.task.plan.inputs["demonstrations"].code.startswith(b"PK")
 
 
+def test_planning_needs_no_gpu():
+    corridor().save("corridor.npz")
+    deep.run("dqn", env="corridor.npz", arch="4", steps=1).save("expert.pt")
+    for agent, settings in (("dqn", {}), ("td-lambda", {"expert": "expert.pt"})):
+        (job,) = jobs(agent, device="cuda:7", **settings)
+        assert job.task.device == "cuda:7"
+
+
 def test_periodic_and_best_checkpoints():
     (job,) = jobs(**QUICK, warmup_steps=40, epsilon_steps=200, kept_checkpoints=3)
     perform(job)

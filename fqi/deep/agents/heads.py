@@ -4,6 +4,7 @@ N is the number of outputs per action. In `target`, `following` is the target ne
 the next state and action, (B, N), and the reward and the discount are (B, 1).
 """
 
+import copy
 from typing import Protocol
 
 import torch
@@ -32,7 +33,7 @@ class Scalar:
     size = 1
 
     def __init__(self, loss: Part) -> None:
-        self._loss = loss.build()
+        self._loss = copy.deepcopy(loss.build())  # an instance may serve other runs too
         try:
             prediction = torch.zeros(2, requires_grad=True)
             losses.checked_per_sample(self._loss(prediction, torch.zeros(2)), prediction)

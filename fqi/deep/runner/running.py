@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -87,6 +87,7 @@ def train(
 
 def try_agent(plan: Plan) -> int:
     """Try what a run would call only hours later. Return the bytes that its buffers need."""
+    plan = replace(plan, values=plan.values | {"device": "cpu"})  # a login node may have no GPU
     with plan.built(torch.device("cpu")) as (agent, ctx):
         try:
             if not isinstance(state := pack(agent.get_state()), dict):
