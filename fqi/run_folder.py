@@ -1,10 +1,10 @@
 """The files of a run's folder, which sweeps write and analyses read. See docs/formats.md."""
 
 import codecs
-import csv
 import hashlib
 import itertools
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -95,6 +95,13 @@ def _log_lines(folder: Path) -> list[bytes]:
     return content.removeprefix(codecs.BOM_UTF8).rstrip().splitlines()
 
 
+def _without_quoted_text(lines: list[bytes]) -> list[bytes]:
+    """A cell in quotes may hold commas and line ends."""
+    if not any(b'"' in line for line in lines):
+        return lines
+    return re.sub(rb'"[^"]*"', b"", b"\n".join(lines)).splitlines()
+
+
 def _damage(folder: Path, result: Mapping[str, Any]) -> str | None:
     try:
         if "log_digest" in result:
@@ -111,14 +118,16 @@ def _has_every_row(folder: Path, result: Mapping[str, Any]) -> bool:
     params = read_json(folder / PARAMS_FILE) or {}
     is_deep = "agent" in params
     try:
-        header, *rows = csv.reader(line.decode() for line in _log_lines(folder))
-        column = header.index("env_steps" if is_deep else "step")
-        steps = [float(row[column]) for row in rows]
-    except (ValueError, IndexError, csv.Error):
+        # Only one column is split off: to parse them all would triple the time to load a sweep.
+        header, *rows = _without_quoted_text(_log_lines(folder))
+        names = header.decode().split(",")
+        column = names.index("env_steps" if is_deep else "step")
+        steps = [float(row.split(b",", column + 1)[column]) for row in rows]
+    except (ValueError, IndexError):
         return False
-    if not steps or any(len(row) != len(header) for row in rows):
+    if not steps or any(row.count(b",") != len(names) - 1 for row in rows):
         return False
-    last = dict(zip(header, rows[-1], strict=True))
+    last = dict(zip(names, rows[-1].decode(errors="replace").split(","), strict=True))
     if is_deep:
         in_order = all(earlier < later for earlier, later in itertools.pairwise(steps))
         may_end_early = result["status"] == "diverged" or params.get("stop_return") is not None

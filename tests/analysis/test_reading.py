@@ -11,6 +11,7 @@ from numpy.testing import assert_array_equal
 
 import fqi
 from fqi import analysis
+from fqi.run_folder import read_result
 
 from examples import ROOT
 from folders import write_deep, write_log, write_rllab, write_run
@@ -198,3 +199,20 @@ print(sorted({"pandas", "matplotlib", "scipy", "torch"} & set(sys.modules)))
     printed = subprocess.check_output([sys.executable, "-c", program], text=True)
     assert "--statistic" in printed
     assert printed.endswith("[]\n")
+
+
+@pytest.mark.parametrize(
+    ("rows", "status"),
+    [
+        ('0,"a,\nb",1\n1,c,2\n', "finished"),
+        ("0,a,1\n", "damaged"),
+        ("0,a\n1,c,2\n", "damaged"),
+        ("1,c,2\n0,a,1\n", "damaged"),
+        ("0,a,1\n1,c,2\nmean,,1.5\n", "damaged"),
+    ],
+)
+def test_a_log_of_version_1_is_checked_by_its_rows(tmp_path, rows, status):
+    run = write_run(tmp_path, iterations=2)
+    (run / "result.json").write_text('{"format_version": 1, "status": "finished"}')
+    (run / "progress.csv").write_text(f"step,note,x\n{rows}")
+    assert read_result(run)["status"] == status
