@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from fqi.analysis.loading import load_results
 from fqi.dp import (
     Adversary,
+    NotConvergedError,
     Schedule,
     Solution,
     backup,
@@ -32,6 +33,7 @@ __all__ = [
     "Adversary",
     "Context",
     "Logger",
+    "NotConvergedError",
     "Result",
     "Samples",
     "Schedule",

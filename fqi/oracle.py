@@ -14,7 +14,7 @@ from fqi import dp
 from fqi.mdp import MDP, Table
 
 _TOLERANCE = 1e-10
-_USABLE_ERROR = 1e-6  # of Q*, relative to its size, where float64 cannot reach the tolerance
+_USABLE_ERROR = 1e-8  # of Q*, relative to its size
 
 
 class Oracle:
@@ -86,12 +86,11 @@ class Oracle:
 
 
 def solve_for_q_star(mdp: MDP, ent_wt: float) -> dp.Solution:
-    """Solve closely enough to measure errors against."""
-    solution = dp.solve(mdp, ent_wt, tol=_TOLERANCE, threads=1, progress=False)
-    size = np.abs(solution.q[mdp.allowed]).max()
-    if not solution.converged and solution.error_bound > _USABLE_ERROR * size:
-        raise ValueError(
-            f"Q* did not converge in {solution.iterations:,} iterations at discount {mdp.discount} "
-            f"and ent_wt {ent_wt}, so no error could be measured; lower the discount"
-        )
-    return solution
+    """Solve closely enough to measure errors against, at any scale of rewards."""
+    solution = dp.solve(mdp, ent_wt, _TOLERANCE, allow_unconverged=True, threads=1, progress=False)
+    if solution.error_bound <= _USABLE_ERROR * np.abs(solution.v).max():
+        return solution
+    try:
+        return dp.solve(mdp, ent_wt, threads=1, progress=False)  # its tolerance follows the scale
+    except dp.NotConvergedError as error:
+        raise ValueError(f"no error can be measured without Q*, which has {error}") from None

@@ -1,5 +1,6 @@
 """Textbook MDPs, and what else tests share."""
 
+import itertools
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -59,6 +60,43 @@ def russell_norvig():
                 s_next = cells.index((y + dy, x + dx)) if (y + dy, x + dx) in cells else s
                 rows.append((s, a, -1 if (y, x) in exits else s_next, prob))
     return from_rows(rows, [[exits.get(cell, -0.04)] * 4 for cell in cells], discount=1)
+
+
+def corridor(size, discount, *, slips_back=False, second=None, step_reward=-1, prize=0, place=None):
+    """Action 0 advances with probability 0.8, and else stays or slips back. The far end is an exit.
+
+    A `second` action is "back", which mirrors the first, or "rest", which stays at half the cost.
+    Cell n is the state `place[n]`.
+    """
+    cell = np.arange(size)
+    place = cell if place is None else place
+    ahead, behind = np.append(place[1:], -1), place[np.maximum(cell - 1, 0)]
+    moves = [(0, ahead, 0.8), (0, behind if slips_back else place, 0.2)]
+    if second == "back":
+        moves += [(1, behind, 0.8), (1, ahead if slips_back else place, 0.2)]
+    elif second == "rest":
+        moves += [(1, place, 1)]
+    reward = np.tile([step_reward, step_reward / 2 if second == "rest" else step_reward], (size, 1))
+    reward = reward[:, : 2 if second else 1].astype(float)
+    for action, successor, prob in moves:
+        reward[place[successor == -1], action] += prob * prize
+    columns = zip(*(np.broadcast_arrays(place, *move) for move in moves), strict=True)
+    return fqi.MDP(*map(np.concatenate, columns), reward, discount=discount)
+
+
+def slippery_grid(side, discount, *, step_reward=-1, pits=0.0):
+    """One move in ten is random. The last cell pays 1 and a share of `pits` -1. Both end it."""
+    state = np.arange(side * side)
+    y, x = np.divmod(state, side)
+    reward = np.where(np.random.default_rng(0).random(state.size) < pits, -1.0, np.nan)
+    reward[-1] = 1
+    moves = []
+    for action, (taken, (dy, dx)) in itertools.product(range(4), enumerate(MOVES)):
+        moved = np.clip(y + dy, 0, side - 1) * side + np.clip(x + dx, 0, side - 1)
+        successor = np.where(np.isnan(reward), moved, -1)
+        moves.append(np.broadcast_arrays(state, action, successor, 0.025 + 0.9 * (action == taken)))
+    rewards = np.tile(np.nan_to_num(reward, nan=step_reward)[:, None], 4)
+    return fqi.MDP(*map(np.concatenate, zip(*moves, strict=True)), rewards, discount=discount)
 
 
 def assert_same_mdp(actual, expected):

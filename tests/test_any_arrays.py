@@ -68,9 +68,9 @@ def play(mdp):
 def exercise(mdp):
     """Put an MDP that was accepted through every kernel."""
     for use in (
-        lambda: fqi.solve(mdp, max_iterations=40),
-        lambda: fqi.solve(mdp, ent_wt=0.1, max_iterations=40),
-        lambda: fqi.evaluate_policy(mdp, uniform(mdp), max_iterations=40),
+        lambda: fqi.solve(mdp, max_iterations=40, allow_unconverged=True),
+        lambda: fqi.solve(mdp, ent_wt=0.1, max_iterations=40, allow_unconverged=True),
+        lambda: fqi.evaluate_policy(mdp, uniform(mdp), max_iterations=40, allow_unconverged=True),
         lambda: fqi.solve_horizon(mdp),
         lambda: fqi.solve_adversary(mdp, mdp.rewards),
         lambda: run(mdp, data="replay", iterations=1),
@@ -129,7 +129,9 @@ TABLE_FUNCTIONS = {
     "q_init": lambda mdp, x, ent_wt: fqi.solve_adversary(mdp, mdp.rewards, ent_wt, x),
     "visitation": lambda mdp, x, _: fqi.visitation(mdp, x),
     "expected_return": lambda mdp, x, _: fqi.expected_return(mdp, x),
-    "evaluate_policy": lambda mdp, x, _: fqi.evaluate_policy(mdp, x, max_iterations=40),
+    "evaluate_policy": lambda mdp, x, _: fqi.evaluate_policy(
+        mdp, x, max_iterations=40, allow_unconverged=True
+    ),
     "replace": lambda mdp, x, _: run(mdp.replace(features=x), iterations=1),
     "features": lambda mdp, x, _: fqi.load_mdp(mdp, features=lambda _: x),
     "logger": lambda _, x, __: fqi.Logger().record_tabular_stats("x", x),

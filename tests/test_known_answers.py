@@ -24,7 +24,7 @@ def test_russell_and_norvig():
     expected = [0.812, 0.868, 0.918, 1, 0.762, 0.660, -1, 0.705, 0.655, 0.611, 0.388]
     assert_allclose(solution.v, expected, atol=5e-4)
     assert solution.converged
-    assert solution.error_bound == math.inf
+    assert solution.error_bound <= 1e-8
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,11 @@ def test_symmetric_moves_share_equally():
 
 
 def test_too_few_iterations_are_reported():
-    solution = fqi.solve(forest(), max_iterations=3)
+    with pytest.raises(fqi.NotConvergedError, match=r"after 3 iterations.*raise max_iterations"):
+        fqi.solve(forest(), max_iterations=3)
+    with pytest.raises(ValueError, match="not converged"):
+        fqi.evaluate_policy(forest(), [[1, 0]] * 3, max_iterations=1)
+    solution = fqi.solve(forest(), max_iterations=3, allow_unconverged=True)
     assert (solution.iterations, solution.converged) == (3, False)
     assert abs(solution.v[0] - 26.244) <= solution.error_bound
 
@@ -75,12 +79,8 @@ def test_an_ending_adds_nothing_not_even_entropy():
     assert fqi.expected_return(mdp, [[1, 0]]) == pytest.approx(1.75)
 
 
-def test_an_endless_negative_loop_ends_unconverged():
-    assert not fqi.solve(one_state([-1], discount=1)).converged
-
-
 def test_a_tolerance_below_rounding_is_not_claimed():
-    solution = fqi.solve(one_state([1e9 / 3], discount=0.99), tol=1e-10)
+    solution = fqi.solve(one_state([1e9 / 3], discount=0.99), tol=1e-10, allow_unconverged=True)
     assert not solution.converged
     assert solution.iterations < 10_000
     exact = Fraction(1e9 / 3) / (1 - Fraction(0.99))

@@ -45,6 +45,6 @@ def test_entropy_that_pays_for_never_finishing_is_pointed_out():
     assert len(caught) == 1
 
 
-def test_an_unconverged_q_star_is_refused():
-    with pytest.raises(ValueError, match="did not converge"):
+def test_an_infinite_q_star_is_refused():
+    with pytest.raises(ValueError, match="state 0 has no finite value"):
         Oracle(one_state([1, 0], discount=1), 0)

@@ -103,6 +103,8 @@ def describe(path, thing, exported):
         yield path, names(thing.__all__)
         for name in thing.__all__:
             yield from describe(f"{path}.{name}", getattr(thing, name), exported)
+    elif inspect.isclass(thing) and issubclass(thing, Exception):
+        yield path, names(base.__name__ for base in thing.__bases__)
     elif inspect.isclass(thing):
         if thing in exported and thing.__name__ not in RECEIVED:
             yield f"{path}()", parameters(thing)

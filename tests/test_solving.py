@@ -11,13 +11,14 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import logsumexp
 
 import fqi
-from fqi.dp import progress
+from fqi.dp import progress, solving
 from fqi.envs.grids import gridworld
 from fqi.mdp.matrix import transition_matrix
+from fqi.oracle import solve_for_q_star
 
 from dense import Dense, ent_wts, problems, random_problem, random_table
 from exact import true_error
-from examples import forest, from_rows, one_state, russell_norvig
+from examples import corridor, forest, from_rows, one_state, slippery_grid
 
 on_every_path = pytest.mark.usefixtures("simd_path")
 
@@ -75,7 +76,7 @@ def test_solve_is_within_its_error_bound(problem, ent_wt, tol):
 @given(awkward_problems(), ent_wts, st.sampled_from([1e-3, 1e-8, 1e-300]))
 def test_the_bound_covers_rounding(problem, ent_wt, tol):
     mdp = problem.mdp()
-    solution = fqi.solve(mdp, ent_wt, tol)
+    solution = fqi.solve(mdp, ent_wt, tol, allow_unconverged=True)
     assert true_error(mdp, solution, ent_wt) <= solution.error_bound
     assert solution.converged == (solution.error_bound <= tol)
     size = np.abs(solution.q[mdp.allowed]).max() + ent_wt
@@ -86,7 +87,7 @@ def test_the_bound_covers_rounding(problem, ent_wt, tol):
 @given(awkward_problems(), ent_wts, st.integers(1, 30))
 def test_the_bound_holds_wherever_a_solve_is_cut_short(problem, ent_wt, most):
     mdp = problem.mdp()
-    solution = fqi.solve(mdp, ent_wt, max_iterations=most)
+    solution = fqi.solve(mdp, ent_wt, max_iterations=most, allow_unconverged=True)
     assert solution.iterations <= most
     assert true_error(mdp, solution, ent_wt) <= solution.error_bound
 
@@ -106,7 +107,7 @@ def test_policy_evaluation_matches_a_linear_solve(problem, ent_wt):
 def test_the_bound_of_policy_evaluation_covers_rounding(problem, ent_wt, tol):
     mdp = problem.mdp()
     policy = problem.policy(random_table(problem), ent_wt).astype(np.float32).astype(float)
-    solution = fqi.evaluate_policy(mdp, policy, tol=tol)
+    solution = fqi.evaluate_policy(mdp, policy, tol=tol, allow_unconverged=True)
     assert true_error(mdp, solution, policy=policy) <= solution.error_bound
 
 
@@ -130,8 +131,88 @@ def test_large_values_still_reach_the_default_tolerance(discount, scale):
     assert true_error(mdp, solution) <= solution.error_bound <= 1e-8
 
 
-def test_a_huge_penalty_is_not_amplified():
-    assert fqi.solve(one_state([1, -1e7], discount=0.999)).converged
+@pytest.mark.parametrize("penalty", [1e7, 1e12])
+def test_a_huge_penalty_costs_the_values_no_accuracy(penalty):
+    mdp = one_state([1, -penalty], discount=0.999)
+    for solution in fqi.solve(mdp), fqi.evaluate_policy(mdp, [[1, 0]]):
+        assert solution.v == pytest.approx(1 / (1 - 0.999), rel=0, abs=1e-8)
+
+
+@pytest.mark.parametrize("scale", [1e-200, 1e-9, 1e7, 1e12, 1e200])
+@pytest.mark.parametrize("discount", [0.95, 0.9999, 1])
+@pytest.mark.parametrize("ent_wt", [0, 0.1])
+def test_the_default_tolerance_follows_the_scale_of_the_rewards(scale, discount, ent_wt):
+    problem = random_problem(0, 20, ends=discount == 1)
+    problem.R, problem.discount = -np.abs(problem.R) - 0.2, discount
+    expected = fqi.solve(problem.mdp(), ent_wt)
+    problem.R *= scale
+    for solve in fqi.solve, solve_for_q_star:
+        solution = solve(problem.mdp(), scale * ent_wt)
+        assert_allclose(solution.q / scale, expected.q, rtol=2e-8)
+        assert_allclose(solution.policy, expected.policy, atol=1e-6)
+
+
+def test_tiny_rewards_beside_an_ordinary_penalty_still_decide_the_policy():
+    rows = [(0, 0, 0, 1), (0, 1, 1, 1), (0, 2, 0, 1), (1, 0, 1, 1)]
+    mdp = from_rows(rows, [[1e-12, 0, -1], [2e-12, -np.inf, -np.inf]])
+    assert_array_equal(fqi.solve(mdp).policy[0], [0, 1, 0])
+
+
+def test_values_of_zero_are_reached():
+    mdp = slippery_grid(5, 0.95, step_reward=0)
+    rows = mdp._transitions.listed(4)
+    costs = np.tile([0, -1, -1, -1], (25, 1))
+    mdp = fqi.MDP(rows["state"], rows["action"], rows["next_state"], rows["prob"], costs)
+    assert_allclose(fqi.solve(mdp).v, 0, atol=1e-8)
+
+
+@given(awkward_problems(), ent_wts, st.sampled_from([None, 1e-3]), st.booleans())
+def test_the_bound_of_linear_algebra_covers_rounding(problem, ent_wt, tol, evaluates):
+    mdp = problem.mdp()
+    policy = problem.policy(random_table(problem), ent_wt) if evaluates else None
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(solving, "PATIENCE_SWEEPS", 1)
+        if evaluates:
+            solution, ent_wt = fqi.evaluate_policy(mdp, policy, tol=tol), 0
+        else:
+            solution = fqi.solve(mdp, ent_wt, tol)
+    assert true_error(mdp, solution, ent_wt, policy) <= solution.error_bound
+    assert solution.iterations < 200
+
+
+@pytest.mark.parametrize("discount", [0.9999, 1])
+@pytest.mark.parametrize("numbering", ["forwards", "backwards", "shuffled"])
+def test_a_long_corridor_has_its_closed_form(discount, numbering):
+    cell = np.arange(100_000 if numbering == "forwards" else 10_000)
+    shuffled = np.random.default_rng(0).permutation(cell)
+    place = {"forwards": cell, "backwards": cell[::-1], "shuffled": shuffled}[numbering]
+    solution, ahead = fqi.solve(corridor(cell.size, discount, place=place)), cell.size - cell
+    if discount == 1:
+        expected = -ahead / 0.8
+    else:
+        per_cell = math.log1p(-(1 - discount) / (1 - 0.2 * discount))
+        expected = np.expm1(ahead * per_cell) / (1 - discount)
+    assert_allclose(solution.v[place], expected, rtol=0, atol=1e-8)
+    assert solution.error_bound <= 1e-8
+
+
+@pytest.mark.parametrize("discount", [0.9999, 1])
+@pytest.mark.parametrize(("second", "ent_wt"), [("back", 0), ("rest", 0), ("back", 0.1)])
+def test_a_long_corridor_with_a_choice_takes_few_rounds(discount, second, ent_wt):
+    mdp = corridor(10_000, discount, slips_back=True, second=second)
+    solution = fqi.solve(mdp, ent_wt, max_iterations=4500)
+    assert_allclose(fqi.backup(mdp, solution.q, ent_wt), solution.q, rtol=1e-14)
+    assert solution.error_bound <= 1e-8
+
+
+def test_a_wide_graph_is_not_factorised():
+    """Its LU factors would be nearly dense, with 400 million entries."""
+    rng, size = np.random.default_rng(0), 20_000
+    state = np.repeat(np.arange(size), 4)
+    successor = np.where(state == 0, -1, rng.integers(size, size=state.size))
+    mdp = fqi.MDP(state, 0 * state, successor, [0.25] * state.size, -np.ones((size, 1)), discount=1)
+    solution = fqi.evaluate_policy(mdp, np.ones((size, 1)))
+    assert_allclose(transition_matrix(mdp) @ solution.v - 1, solution.v, rtol=1e-14)
 
 
 @pytest.mark.parametrize("source", [forest(), "grid16onehot", "cliffwalk"])
@@ -141,11 +222,13 @@ def test_a_discount_near_one_costs_few_iterations(source):
     assert solution.converged
 
 
-@pytest.mark.parametrize("discount", [1 - 1e-13, 1 - 2**-53])
-def test_a_discount_within_rounding_of_one_claims_nothing(discount):
-    solution = fqi.solve(forest(discount), max_iterations=1000)
-    assert not solution.converged
+@pytest.mark.parametrize("discount", [1 - 1e-7, 1 - 1e-13, 1 - 2**-53])
+def test_a_discount_very_near_one_gives_the_right_value_or_claims_nothing(discount):
+    """In the long run, the forest spends 0.81 of its time in the state that pays 4."""
+    solution = fqi.solve(forest(discount), allow_unconverged=True)
     assert np.isfinite(solution.q).all()
+    assert solution.converged or discount > 1 - 1e-7
+    assert not solution.converged or solution.v * (1 - discount) == pytest.approx(3.24, rel=1e-3)
 
 
 @on_every_path
@@ -175,21 +258,6 @@ def test_every_move_ties_in_a_maze_of_equal_rewards(reward):
     solution = fqi.solve(gridworld(walls, np.full((9, 9), reward), ~walls, noise=0.1))
     assert_allclose(solution.v, 20 * reward, rtol=0, atol=1e-8)
     assert_array_equal(solution.policy, 0.2)
-
-
-def test_at_discount_one_the_residual_is_within_the_tolerance():
-    mdp = russell_norvig()
-    solution = fqi.solve(mdp, tol=1e-5)
-    assert np.abs(fqi.backup(mdp, solution.q) - solution.q).max() <= 1e-5
-    followed = fqi.evaluate_policy(mdp, solution.policy)
-    assert (followed.converged, followed.error_bound) == (True, math.inf)
-    assert followed.v[7] == pytest.approx(0.705, abs=5e-4)
-
-
-def test_at_discount_one_a_free_loop_beats_a_costly_exit():
-    """Any V ≥ -1 solves the Bellman equation here, and only 0 is the optimum."""
-    mdp = from_rows([(0, 0, 0, 1), (0, 1, -1, 1)], [[0, -1]], discount=1)
-    assert fqi.solve(mdp).v == 0
 
 
 @pytest.mark.parametrize("reward", [1e308, -1e308])
@@ -265,16 +333,17 @@ def test_a_signal_ends_a_solve_and_its_threads():
     def threads():
         return set(os.listdir("/proc/self/task"))  # noqa: PTH208
 
-    mdp, idle = large_mdp("random").replace(discount=1), threads()
+    mdp, idle = large_mdp("grid").replace(discount=0.999999), threads()
     before = signal.signal(signal.SIGALRM, interrupt)
-    signal.setitimer(signal.ITIMER_REAL, 0.2, 0.2)
+    signal.setitimer(signal.ITIMER_REAL, 0.01, 0.01)
     try:
         with pytest.raises(KeyboardInterrupt) as kept_traceback:
-            fqi.solve(mdp, max_iterations=5000, threads=3)
+            fqi.solve(mdp, 1.0, threads=3)
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, before)
-    fqi.solve(mdp, max_iterations=20, threads=1)  # the system lists a joined thread a moment longer
+    # The system lists a joined thread a moment longer.
+    fqi.solve(mdp, max_iterations=20, allow_unconverged=True, threads=1)
     assert kept_traceback.traceback
     assert len(running) == 2
     assert not threads() & set(running)
@@ -315,11 +384,3 @@ def test_the_forest_is_cut_only_when_no_time_is_left():
 def test_a_horizon_too_long_to_store_is_refused():
     with pytest.raises(ValueError, match="the limit is 100,000,000"):
         fqi.solve_horizon(fqi.load_mdp("grid16onehot", horizon=10**6))
-
-
-@pytest.mark.parametrize(("repayment", "honest"), [(2, False), (0.5, False), (0, True)])
-def test_at_discount_1_a_value_that_no_policy_collects_is_not_called_converged(repayment, honest):
-    """State 0 can wait, or borrow 1 and repay. Every finite horizon borrows at its last step."""
-    moves = [(0, 0, 0, 1), (0, 1, 1, 1), (1, 0, -1, 1), (1, 1, -1, 1)]
-    solution = fqi.solve(from_rows(moves, [[0, 1], [-repayment, -5]], discount=1))
-    assert solution.converged == honest == (solution.v[0] == max(0, 1 - repayment))

@@ -15,6 +15,7 @@ _HOW_TO_BUILD = (
 )
 
 try:
+    import fqi._core.choices
     import fqi._core.dp
     import fqi._core.duel
     import fqi._core.mlp
@@ -24,7 +25,7 @@ try:
 except ImportError as error:
     raise ImportError(f"fqi's kernels are not built for this Python. {_HOW_TO_BUILD}") from error
 
-from fqi._core import dp, duel, mlp, rollouts, simd, sumtree  # noqa: E402
+from fqi._core import choices, dp, duel, mlp, rollouts, simd, sumtree  # noqa: E402
 
 # An installed wheel has no source to fall behind.
 if kernel_sources(_FOLDER) and kernel_digest(_FOLDER) != simd.SOURCE_DIGEST:
@@ -36,4 +37,4 @@ if _forced := os.environ.get("FQI_SIMD", "").strip().lower():
     except ValueError as error:
         raise ImportError(f"FQI_SIMD: {error}") from None
 
-__all__ = ["dp", "duel", "mlp", "rollouts", "simd", "sumtree"]
+__all__ = ["choices", "dp", "duel", "mlp", "rollouts", "simd", "sumtree"]

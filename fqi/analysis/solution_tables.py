@@ -25,8 +25,9 @@ def start_value(mdp: MDP, solution: Solution) -> float:
 def format_value(value: float, tol: float) -> str:
     """To the decimals that the tolerance vouches for, but no more than six unless it is tiny."""
     decimals = max(6, -math.ceil(math.log10(tol)) - 2)
-    plain = abs(value) < 1e15 and decimals <= 15
-    return f"{round(value, decimals) + 0.0:.{decimals}f}" if plain else f"{value:.12g}"
+    rounded = round(value, decimals) + 0.0
+    plain = abs(value) < 1e9 and decimals <= 12
+    return f"{rounded:.{decimals}f}" if plain else f"{rounded:.12g}"
 
 
 def format_states(mdp: MDP, solution: Solution, tol: float) -> str:
@@ -49,12 +50,12 @@ def format_states(mdp: MDP, solution: Solution, tol: float) -> str:
 
 
 def format_json(mdp: MDP, solution: Solution) -> str:
-    """Strict JSON, in which a bound that does not exist is null."""
+    """One object, with the lists in state order."""
     states, actions = _names(mdp)
     fields = {
         "start_value": start_value(mdp, solution),
         "converged": solution.converged,
-        "error_bound": solution.error_bound if math.isfinite(solution.error_bound) else None,
+        "error_bound": solution.error_bound,
         "states": list(states),
         "actions": list(actions),
         "v": solution.v.tolist(),

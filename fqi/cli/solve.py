@@ -2,7 +2,6 @@
 
 import argparse
 import sys
-import warnings
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -20,6 +19,7 @@ from fqi.cli.outputs import (
     check_writable,
     user_path,
 )
+from fqi.dp.bounds import DEFAULT_TOL
 from fqi.envs import load_mdp
 from fqi.envs.rendering import grid_shape
 from fqi.mdp import MDP
@@ -36,9 +36,13 @@ def main(arguments: Sequence[str]) -> int:
         mdp = load_mdp(flags.source, flags.discount, flags.horizon)
     if flags.plot:
         grid_shape(mdp)
-    solution = dp.solve(mdp, flags.ent_wt, flags.tol, flags.max_iterations, threads=flags.threads)
-    if not solution.converged:
-        warnings.warn(_why_unconverged(mdp, solution, flags), stacklevel=1)
+    try:
+        solution = dp.solve(
+            mdp, flags.ent_wt, flags.tol, flags.max_iterations, threads=flags.threads
+        )
+    except dp.NotConvergedError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
     # The files come first, so that `| head` cannot cut them off.
     if flags.out:
         tables.write_table(mdp, solution, flags.out)
@@ -47,7 +51,6 @@ def main(arguments: Sequence[str]) -> int:
         from fqi.analysis.saving import write_figure
 
         title = f"{Path(flags.source).name}: {_settings(mdp, flags)}"
-        title += "" if solution.converged else " (not converged)"
         write_figure(draw_solution(mdp, solution, title), flags.plot)
     print(tables.format_json(mdp, solution) if flags.json else _report(mdp, solution, flags))
     return 0
@@ -63,8 +66,13 @@ def _parser() -> Parser:
         ("--discount", "X", None, "from 0 to 1 [the MDP's own, else 0.95]"),
         ("--horizon", "N", None, "steps of the printed return [the MDP's own, else 100]"),
         ("--ent-wt", "X", 0, "weight of the entropy bonus [0]"),
-        ("--tol", "X", 1e-8, "largest error allowed in any value [1e-8]"),
-        ("--max-iterations", "N", 100_000, "most sweeps over the states [100000]"),
+        (
+            "--tol",
+            "X",
+            None,
+            "largest error allowed in any Q [1e-8, scaled for tiny or huge values]",
+        ),
+        ("--max-iterations", "N", 100_000, "most sweeps and linear solves [100000]"),
         ("--threads", "N", None, "for a large MDP [one per core]"),
     ):
         parser.add_argument(flag, type=number, default=default, metavar=metavar, help=text)
@@ -92,37 +100,22 @@ def _check_outputs(flags: argparse.Namespace) -> None:
     check_nothing_is_lost(outputs, [flags.source], overwrite=flags.overwrite)
 
 
-def _why_unconverged(mdp: MDP, solution: dp.Solution, flags: argparse.Namespace) -> str:
-    if mdp.discount == 1 and solution.iterations < flags.max_iterations:
-        return (
-            "not converged: at discount 1, a loop keeps a value that no policy collects; "
-            "use a discount just below 1"
-        )
-    if mdp.discount == 1:
-        cause = "at discount 1, a loop that never ends may have no finite value"
-    else:
-        cause = f"the values may be off by {solution.error_bound:.2g}"
-    if solution.iterations < flags.max_iterations:
-        fix = "float64 cannot do better for values of this size, so raise --tol"
-    else:
-        fix = "raise --max-iterations or lower --discount"
-    return f"not converged after {solution.iterations:,} iterations: {cause}; {fix}"
-
-
 def _settings(mdp: MDP, flags: argparse.Namespace) -> str:
     return f"discount {mdp.discount:.15g}" + (f", ent_wt {flags.ent_wt}" if flags.ent_wt else "")
 
 
 def _report(mdp: MDP, solution: dp.Solution, flags: argparse.Namespace) -> str:
-    tiny = 0 < abs(solution.v).max() < 1e-3  # then show all the digits that the bound vouches for
-    tol = min(flags.tol, solution.error_bound) if tiny else flags.tol
+    size = abs(solution.v).max()
+    tol = flags.tol or DEFAULT_TOL
+    if solution.error_bound < size < 1e-3:  # then show as many digits as for larger values
+        tol = min(tol, DEFAULT_TOL * size)
     earned = tables.format_value(dp.expected_return(mdp, solution.policy), tol)
     facts = {
         "states": f"{mdp.num_states:,}",
         "actions": f"{mdp.num_actions:,}",
         "start value": tables.format_value(tables.start_value(mdp, solution), tol),
-        "error bound": "none at discount 1" if mdp.discount == 1 else f"{solution.error_bound:.2g}",
-        "converged": "yes" if solution.converged else "no",
+        "error bound": f"{solution.error_bound:.2g}",
+        "converged": "yes",
         "iterations": f"{solution.iterations:,}",
         "return": f"{earned} (of this policy, undiscounted, at horizon {mdp.horizon:,})",
     }

@@ -19,10 +19,11 @@ from fqi.dp.operators import (
     uniform_policy,
     visitation,
 )
-from fqi.dp.solving import Solution, evaluate_policy, solve
+from fqi.dp.solving import NotConvergedError, Solution, evaluate_policy, solve
 
 __all__ = [
     "Adversary",
+    "NotConvergedError",
     "Schedule",
     "Solution",
     "backup",

@@ -11,12 +11,65 @@ in the same direction.
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from fqi import _core
-from fqi.mdp import MDP
+from fqi.mdp import MDP, Table
+
+OVERFLOW = "the values overflow float64; scale the rewards and ent_wt down"
+DEFAULT_TOL = 1e-8
+TIE = 1e-12  # the relative gap within which the kernels let actions share
 
 _ROUNDOFF = 2.0**-53
-_UNDERFLOW = 1e-290  # covers flushed denormals, and an α too small to divide by
+UNDERFLOW = 1e-290  # covers flushed denormals, and an α too small to divide by
+
+
+class Found(NamedTuple):
+    """What one method arrived at."""
+
+    q: Table
+    v: NDArray[np.float64]
+    policy: Table
+    value_error: float  # bounds the error in V
+    error_bound: float  # bounds it in Q, where a huge penalty's own rounding counts too
+
+
+class Tolerance:
+    """When a solve is done. A user's `tol` bounds the error in Q, and is taken at its word.
+
+    The default follows the size of the values. It aims at 1e-8, or at 1e-8 of that size if it is
+    below 1. Where rounding stands in the way, it settles for 1e-8 of that size.
+    """
+
+    def __init__(self, mdp: MDP, ent_wt: float, tol: float | None) -> None:
+        self._mdp, self._ent_wt, self._tol = mdp, ent_wt, tol
+
+    def aim(self, size: float) -> float:
+        if self._tol is not None:
+            return self._tol
+        if size >= 1:
+            return DEFAULT_TOL
+        return DEFAULT_TOL * min(1, max(size, self._least_reward))
+
+    def is_met(self, size: float, value_error: float, error_bound: float) -> bool:
+        return (value_error if self._tol is None else error_bound) <= self.aim(size)
+
+    def accepts(self, found: Found, *, cut_short: bool) -> bool:
+        size = float(np.abs(found.v).max())
+        if self.is_met(size, found.value_error, found.error_bound):
+            return True
+        return self._tol is None and not cut_short and found.value_error <= DEFAULT_TOL * size
+
+    @cached_property
+    def _least_reward(self) -> float:
+        """A scale for values that are all 0."""
+        sizes = np.abs(self._mdp.rewards)
+        least = float(sizes.min(where=sizes > 0, initial=self._ent_wt or 1))
+        return max(least, 1e20 * UNDERFLOW)
 
 
 @dataclass(frozen=True)
@@ -39,7 +92,7 @@ class Backup:
 class Bounds:
     """The error bounds of one problem."""
 
-    def __init__(self, mdp: MDP, ent_wt: float, *, averages: bool) -> None:
+    def __init__(self, mdp: MDP, ent_wt: float, policy: Table | None) -> None:
         self._terms = mdp._dynamics.longest_row
         excess = max(0, mdp._dynamics.heaviest_row - 1) + (self._terms + 1) * _ROUNDOFF
         gap = (1 - mdp.discount) - mdp.discount * excess
@@ -47,7 +100,11 @@ class Bounds:
         # c / (1 - c). The last factor covers the rounding in this class's own formulas.
         self.gain = mdp.discount * (1 + excess) / gap * (1 + 1e-14) if self.exist else math.inf
         # A policy's mean rounds in its sum, and in the shares, which were scaled to sum to 1.
-        self._mean_terms = 2 * mdp.num_actions + 4 if averages else 0
+        self._mean_terms, self._mean_reward = 0, 0.0
+        if policy is not None:
+            self._mean_terms = 2 * mdp.num_actions + 4
+            sizes = np.abs(np.where(mdp.allowed, mdp.rewards, 0))
+            self._mean_reward = float(np.einsum("sa,sa->s", policy, sizes).max())
         self._softening = _ROUNDOFF * ent_wt * (8 * mdp.num_actions + 32)
         self._base = 0.0
 
@@ -57,17 +114,16 @@ class Bounds:
 
     def noise(self, backup: Backup, reward_size: float) -> float:
         """ε. Only actions near the best bear on a max, so a huge penalty does not add to it."""
-        in_sums = (self._terms + 8) * backup.size + self._mean_terms * (reward_size + backup.size)
+        paid = min(reward_size, self._mean_reward + 2 * self._base)
+        in_sums = (self._terms + 8) * backup.size + self._mean_terms * (paid + backup.size)
         in_rewards = (self._terms + 4) * _core.dp.RECENTRING_ROUNDOFF * self._base
-        return _ROUNDOFF * in_sums + self._softening + in_rewards + _UNDERFLOW
+        return _ROUNDOFF * in_sums + self._softening + in_rewards + UNDERFLOW
 
-    def of_rounding(self, backup: Backup, reward_size: float) -> float:
-        """The part of the bound that no more iterations would remove."""
-        in_q = _ROUNDOFF * (4 * (reward_size + backup.size) + self._base)
-        return (self.gain + 1) * self.noise(backup, reward_size) + in_q
+    def of_values(self, backup: Backup, reward_size: float) -> float:
+        """A bound on max|TV - V*|."""
+        rounding = (self.gain + 1) * self.noise(backup, reward_size)
+        return self.gain * backup.residual + rounding + _ROUNDOFF * (4 * backup.size + self._base)
 
-    def of_error(self, backup: Backup, reward_size: float) -> float:
+    def of_q(self, backup: Backup, reward_size: float) -> float:
         """A bound on max|Q - Q*|."""
-        if not self.exist:
-            return math.inf
-        return self.gain * backup.residual + self.of_rounding(backup, reward_size)
+        return self.of_values(backup, reward_size) + 4 * _ROUNDOFF * reward_size

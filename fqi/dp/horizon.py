@@ -7,8 +7,8 @@ from numpy.typing import NDArray
 
 from fqi.checks import NON_NEGATIVE
 from fqi.dp.arguments import table_shape
+from fqi.dp.bounds import OVERFLOW
 from fqi.dp.operators import soft_value
-from fqi.dp.search import OVERFLOW
 from fqi.mdp import MDP
 
 _MAX_ENTRIES = 10**8

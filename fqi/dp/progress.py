@@ -1,4 +1,4 @@
-"""A line on standard error for solves that keep their user waiting."""
+"""The count of a solve's iterations, and a line on standard error if it keeps its user waiting."""
 
 import time
 from typing import Any
@@ -11,15 +11,21 @@ PATIENCE_SECONDS = 2.0
 class Progress:
     """Silent at first, so that a quick solve prints nothing and does not import tqdm."""
 
-    def __init__(self, *, wanted: bool) -> None:
-        self._wanted, self._start = wanted, time.monotonic()
+    def __init__(self, most: int, *, shown: bool) -> None:
+        self.iterations, self._most = 0, most
+        self._shown, self._start = shown, time.monotonic()
         self._line: Any = None
 
-    def show(self, iterations: int, measure: str, error: float, tol: float) -> None:
+    @property
+    def left(self) -> int:
+        return self._most - self.iterations
+
+    def count(self, iterations: int, measure: str, value: float) -> None:
+        self.iterations += iterations
         waited = time.monotonic() - self._start
-        if not self._wanted or waited < PATIENCE_SECONDS:
+        if not self._shown or waited < PATIENCE_SECONDS:
             return
-        text = f"{iterations:,} iterations, {measure} {error:.1e} (tol {tol:g}), {waited:.0f} s"
+        text = f"{self.iterations:,} iterations, {measure} {value:.1e}, {waited:.0f} s"
         if self._line is None:
             self._line = progress_bar(text, "solving: {desc}")
         self._line.set_description_str(text, refresh=False)

@@ -13,7 +13,7 @@ from fqi.analysis.grid_figure import draw_solution
 from fqi.cli import main
 from fqi.envs.rendering import find_directions
 
-from examples import forest, from_rows, one_state, russell_norvig
+from examples import forest, from_rows, one_state
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
@@ -71,25 +71,45 @@ def test_the_entropy_weight_counts(solve):
     assert found["start_value"] == pytest.approx(6 * np.log(2))
 
 
-def test_at_discount_one_the_bound_is_null(solve):
-    found = json.loads(solve(russell_norvig(), "--json").out)
-    assert (found["converged"], found["error_bound"]) == (True, None)
+@pytest.mark.parametrize(
+    ("rows", "action"),
+    [
+        ("a,wait,a,1,0,0 a,go,a,1,1,1", "go"),
+        ("a,try,a,0.999999999,0,0 a,try,a,0.000000001,1,1 a,quit,a,1,0.5,1", "try"),
+    ],
+)
+def test_at_discount_one_the_action_earns_the_value_beside_it(solve, rows, action):
+    lines = ["state,action,next_state,probability,reward,done", *rows.split()]
+    Path("a.csv").write_text("\n".join(lines))
+    found = json.loads(solve("a.csv", "--discount 1 --json --out values.csv").out)
+    assert abs(found["start_value"] - 1) <= found["error_bound"] <= 1e-8
+    assert found["policy"] == [[name == action for name in found["actions"]]]
+    assert Path("values.csv").read_text().splitlines()[1].split(",")[2] == action
 
 
 @pytest.mark.parametrize(
-    ("mdp", "flags", "advice"),
+    ("source", "flags", "advice"),
     [
-        (forest(), "--max-iterations 3", "after 3 iterations"),
-        (one_state([-1], discount=1), "--max-iterations 1e3", "no finite value"),
-        (one_state([1e12 / 3]), "", "raise --tol"),
+        ("gym:FrozenLake-v1", "--discount 0.999 --max-iterations 3", "after 3 iterations"),
+        ("gym:FrozenLake-v1", "--tol 1e-30 --json", "raise tol"),
     ],
 )
-def test_an_unconverged_solve_says_so(solve, mdp, flags, advice):
-    out, err = solve(mdp, flags)
-    assert "converged    no" in out
-    assert err.startswith("warning: not converged")
+def test_an_unconverged_solve_fails_and_writes_nothing(solve, source, flags, advice):
+    solve(source, "--out values.csv")
+    before = Path("values.csv").read_bytes()
+    out, err = solve(source, f"{flags} --out values.csv --plot values.png", code=1)
+    assert (out, err.count("\n")) == ("", 1)
+    assert err.startswith("error: not converged")
     assert advice in err
-    assert json.loads(solve(mdp, f"{flags} --json").out)["converged"] is False
+    assert {path.name: path.read_bytes() for path in Path().iterdir()} == {"values.csv": before}
+
+
+def test_an_endless_cost_is_refused_with_its_state(solve):
+    assert "state 0 has no finite value" in solve(one_state([-1], discount=1), code=2).err
+
+
+def test_huge_values_converge_and_show_no_false_digits(solve):
+    assert "start value  6.66666666667e+12" in solve(one_state([1e12 / 3])).out
 
 
 def test_the_table_keeps_names_as_text(solve):

@@ -64,7 +64,7 @@ def read(name):
         if name.startswith("data"):
             read_dataset(name, MACHINE)._check_against(MACHINE)
         else:
-            fqi.solve(fqi.load_mdp(name), max_iterations=9)
+            fqi.solve(fqi.load_mdp(name), max_iterations=9, allow_unconverged=True)
 
 
 def write_members(name, members):

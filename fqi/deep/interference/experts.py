@@ -37,7 +37,6 @@ from fqi.registry import SourceFile
 EPSILON = 0.01
 
 _BYTES_BESIDE_A_FRAME = 200  # its returns, flags and so on
-_USABLE_ERROR = 1e-6  # of exact values, relative to their size
 
 
 def is_recording(name: object) -> bool:
@@ -83,10 +82,7 @@ class Expert:
         """V of the policy with its random actions, (S,), where that is known."""
         if self.policy is None or (mdp := self._plan.problem.mdp) is None:
             return None
-        exact = dp.evaluate_policy(mdp, self.policy, threads=1, progress=False)
-        if not (exact.converged or exact.error_bound <= _USABLE_ERROR * np.abs(exact.v).max()):
-            raise ValueError(f"the expert's values do not converge at discount {mdp.discount}")
-        return exact.v
+        return dp.evaluate_policy(mdp, self.policy, threads=1, progress=False).v
 
     def buffer_bytes(self, size: int) -> int:
         seen, stack = self._plan.problem.observation_space, self._plan.problem.stack

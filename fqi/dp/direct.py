@@ -1,0 +1,328 @@
+"""Solving by linear algebra, for γ = 1 and for MDPs that mix too slowly for sweeps.
+
+Once V is found, it is taken out of the problem: each reward becomes the pair's advantage, plus the
+most that rounding may have hidden of it. What any policy can earn from those bounds V* - V. What
+the reported policy can lose by them bounds V - V*, so that policy earns V within the bound.
+
+At γ = 1, V* is the most that a policy can expect if it ends, or comes to rest in a loop that pays
+nothing. The states of such a loop can reach each other for free, so they are merged into one, which
+may also stop.
+"""
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from fqi.dp import improving
+from fqi.dp.bounds import OVERFLOW, TIE, Found, Tolerance
+from fqi.dp.chains import Chain, IllConditionedError
+from fqi.dp.choices import WIDE_ROUNDOFF, Choices, Doubles, Indices, Mask, Wide
+from fqi.dp.improving import INPUT_ROUNDING, Evaluated
+from fqi.dp.loops import (
+    EndlessError,
+    closed_classes,
+    end_components,
+    head_for,
+    refuse_closed_class,
+    refuse_endless,
+)
+from fqi.dp.progress import Progress
+from fqi.mdp import MDP, Table
+
+_PLATEAUS = (1e-13, 1e-10)  # relative steps between values that may count as level
+_GOOD_GUESS = 0.01  # how far from its own policy's values a guess may be, relative to their size
+_TIE_IN_STEPS = 1e-6
+_NEVER = 1e-12  # a probability below which a soft policy has given an action up
+
+
+class Direct:
+    """One MDP's direct solves. `by_row_sums` is that of `Choices.of`."""
+
+    def __init__(
+        self, mdp: MDP, tolerance: Tolerance, progress: Progress, *, by_row_sums: bool
+    ) -> None:
+        self._mdp, self._tolerance, self._progress = mdp, tolerance, progress
+        self._all = Choices.of(mdp, by_row_sums=by_row_sums)
+
+    def refuse_endless(self) -> None:
+        """The quick part of what `best` and `soft` need to be true at γ = 1. Call it first."""
+        refuse_endless(self._all)
+
+    def best(self, guess: Doubles) -> Found:
+        """Q* without entropy. The search starts from the policy of the values `guess`, (S,)."""
+        if self._mdp.discount == 1:
+            return self._best_total(guess)
+        choices, found = self._all, self._optimum(guess)
+        advantage, size = choices.advantage(found.v), _size(found.v)
+        aim = self._tolerance.aim(size)
+        near = np.minimum(TIE * np.abs(found.v)[choices.owner], aim / 4 * choices.leak)
+        near = np.maximum(near, improving.tie_margin(choices, found.v, advantage))
+        taken = advantage.value >= choices.largest(advantage.value)[choices.owner] - near
+        excess = choices.paying(advantage.value + advantage.noise)
+        above = improving.flat_ceiling(excess)
+        if above > aim / 2:
+            above = min(above, float(self._ceiling(excess, found.chosen, size).max()))
+        below = self._shortfall(choices.select(np.flatnonzero(taken)), found.v)
+        return self._found(found.v, _equal_shares(choices, taken), max(above, below))
+
+    def soft(self, ent_wt: float, guess: Doubles) -> Found:
+        """Q* with entropy, by Newton's method from the values without it, which are lower."""
+        choices = self._all
+        if choices.discount == 1:
+            _, free = end_components(choices, choices.reward == 0)
+            resting = choices.largest(free)
+            # However seldom a way out is taken, the wait for it earns entropy.
+            undecided = np.flatnonzero(resting & (np.diff(choices.first_pair) > 1))
+            if undecided.size:
+                raise EndlessError(undecided[0], EndlessError.PAYS_ENTROPY)
+            choices = choices.stopped(resting)
+            v = self._optimum_to_an_end(choices, guess).v
+        else:
+            v = self._optimum(guess).v
+        error, change = math.inf, math.inf
+        with suppress(IllConditionedError):
+            while True:
+                residual, _, shares = _soft_backup(choices, v, ent_wt)
+                _refuse_soft_loop(choices, shares)
+                chain = Chain(choices, shares)
+                step, _ = chain.values(residual[choices.owner])
+                before, change = change, _size(step)
+                is_noise = before / 2 <= change <= TIE * (_size(v) + ent_wt)
+                if is_noise or change <= 4 * WIDE_ROUNDOFF * _size(v) or self._progress.left < 1:
+                    break
+                v = v + step
+                self._progress.count(1, "change", change)
+            error = _error(choices, chain, v, lambda paid, w: _soft_backup(paid, w, ent_wt)[:2])
+        return self._found(v, _soft_backup(self._all, v, ent_wt)[2], error)
+
+    def following(self, policy: Table) -> Found:
+        """The Q of a policy."""
+        all_shares = policy.ravel()[self._all.origin]
+        choices, shares = self._all.select(np.flatnonzero(all_shares)), all_shares[all_shares > 0]
+        if choices.discount == 1:
+            group, closed = closed_classes(choices)
+            mean = choices.total(shares * choices.reward)
+            pays = np.abs(mean) > INPUT_ROUNDING * choices.total(shares * np.abs(choices.reward))
+            refuse_closed_class(choices.paying(mean[choices.owner]), group, closed & pays)
+            choices = choices.stopped(closed)
+
+        def backup(paid: Choices, w: Wide) -> tuple[Wide, Doubles]:
+            advantage = paid.advantage(w)
+            in_mean = (self._mdp.num_actions + 1) * WIDE_ROUNDOFF * np.abs(advantage.value)
+            return chain.mean(advantage.value), chain.mean(advantage.noise + in_mean)
+
+        v, error = np.zeros(choices.num_states, dtype=np.longdouble), math.inf
+        with suppress(IllConditionedError):
+            chain = Chain(choices, shares)
+            v, _ = chain.values(choices.reward)
+            error = _error(choices, chain, v, backup)
+        return self._found(v, all_shares, error)
+
+    def _optimum(self, guess: Doubles) -> Evaluated:
+        """Discounted. Sweeps leave far states without news, so plain routes are tried as well."""
+        choices = self._all
+        greedy = choices.best(choices.advantage(guess.astype(np.longdouble)).value)
+        to_the_best = np.arange(choices.owner.size) == greedy[guess.argmax()]
+        policies = [greedy]
+        for exits in (to_the_best, self._mdp._transitions.end_prob[choices.origin]):
+            route = head_for(choices, exits)
+            route = np.where(route < 0, greedy, route)
+            if not any(np.array_equal(route, policy) for policy in policies):
+                policies.append(route)
+        tried = []
+        for policy in policies:
+            with suppress(IllConditionedError):
+                tried.append(improving.evaluate(choices, policy))
+        if not tried:
+            raise IllConditionedError
+        start = tried[0]
+        if len(tried) > 1:
+            # Following, in each state, the policy that is best there is no worse than any of them.
+            winner = np.argmax([policy.v for policy in tried], axis=0)
+            start = improving.evaluate(choices, np.choose(winner, [each.chosen for each in tried]))
+        return improving.iterate(choices, start, self._progress)
+
+    def _optimum_to_an_end(self, choices: Choices, guess: Doubles) -> Evaluated:
+        """Undiscounted, among the policies that end."""
+        gain = choices.advantage(guess.astype(np.longdouble)).value
+        greedy = choices.best(np.where(choices.leaving > 0, gain, -np.inf))
+        start = None
+        if not closed_classes(choices.select(greedy))[1].any():
+            with suppress(IllConditionedError):
+                start = improving.evaluate(choices, greedy)
+        if start is None or np.abs(start.v - guess).max() > _GOOD_GUESS * _size(start.v):
+            start = improving.evaluate(choices, head_for(choices, choices.leak))
+        return improving.iterate(choices, start, self._progress)
+
+    def _best_total(self, guess: Doubles) -> Found:
+        _, rests = end_components(self._all, self._all.reward == 0)
+        choices = self._all.with_stops(np.flatnonzero(self._all.largest(rests)))
+        group, free = end_components(choices, choices.reward == 0)
+        merged, member = choices.merge(group, ~free), np.unique(group, return_index=True)[1]
+        try:
+            found = self._optimum_to_an_end(merged, guess[member])
+        except EndlessError as loop:
+            raise EndlessError(member[loop.state], loop.does) from None
+        v = found.v[group]
+        advantage = choices.advantage(v)
+        tied = free | (advantage.value >= -improving.tie_margin(choices, v, advantage))
+        tied[merged.origin[found.chosen]] = True
+        above = self._surplus(choices, v, tied)
+        soonest = self._soonest(choices, tied)
+        below = self._shortfall(choices.select(soonest), v)
+        # To stop is to stay among the pairs of the free loop.
+        stops = np.zeros(choices.num_states, dtype=bool)
+        stops[choices.owner[soonest[choices.origin[soonest] < 0]]] = True
+        taken = rests & stops[self._all.owner]
+        taken[choices.origin[soonest[~stops[choices.owner[soonest]]]]] = True
+        return self._found(v, _equal_shares(self._all, taken), max(above, below))
+
+    def _soonest(self, choices: Choices, tied: Mask) -> Indices:
+        """The tied pairs that end in the fewest expected steps. Waiting ties, but earns nothing."""
+        is_stop = choices.origin < 0
+        can_stop = choices.largest(tied & is_stop)[choices.owner]
+        timed = choices.select(np.flatnonzero(np.where(can_stop, is_stop, tied)))
+        if timed.owner.size == timed.num_states:
+            return timed.origin
+        timed = timed.paying(np.full(timed.owner.size, -1))
+        chosen = head_for(timed, timed.leak)
+        with suppress(IllConditionedError):
+            found = improving.iterate(timed, improving.evaluate(timed, chosen), self._progress)
+            soonest = np.abs(timed.advantage(found.v).value) <= _TIE_IN_STEPS
+            soonest[found.chosen] = True
+            chosen = np.flatnonzero(soonest)
+        return timed.origin[chosen]
+
+    def _shortfall(self, taken: Choices, v: Wide) -> float:
+        """The most by which any policy of these pairs falls short of V."""
+        advantage = taken.advantage(v)
+        loss = taken.paying(advantage.noise - advantage.value)
+        flat, size = improving.flat_ceiling(loss), _size(v)
+        if flat <= self._tolerance.aim(size) / 2:
+            return flat
+        return min(flat, float(self._ceiling(loss, loss.best(loss.reward), size).max()))
+
+    def _ceiling(self, excess: Choices, chosen: Indices, size: float) -> Wide:
+        enough = self._tolerance.aim(size) / 4
+        return improving.ceiling(excess, chosen, size=size, enough=enough, progress=self._progress)
+
+    def _surplus(self, choices: Choices, v: Wide, tied: Mask) -> float:
+        """The most by which V* exceeds V at γ = 1.
+
+        On a plateau of V a policy can dawdle for ages, and an allowance for rounding in each step
+        would add up. Merging the plateau's states prevents that, and can only raise V*.
+        """
+        from scipy.sparse import csgraph, csr_array
+
+        self._refuse_swinging_loop(choices, v, tied)
+        surplus, size = math.inf, _size(v)
+        source, target = choices.owner[choices.entry_pair], choices.moves.indices
+        is_free = (choices.reward == 0)[choices.entry_pair]
+        source, target = source[is_free], target[is_free]
+        step = np.abs(v[source] - v[target]).astype(np.float64)
+        for plateau in _PLATEAUS:
+            level = step <= plateau * size
+            edges = (np.ones(level.sum()), (source[level], target[level]))
+            graph = csr_array(edges, shape=(v.size, v.size))
+            group = csgraph.connected_components(graph, directed=False)[1].astype(np.int64)
+            surplus = min(surplus, self._surplus_if_merged(choices, v, tied, group))
+            if surplus <= self._tolerance.aim(size) / 2 or level.all():
+                break
+        return surplus
+
+    def _surplus_if_merged(self, choices: Choices, v: Wide, tied: Mask, group: Indices) -> float:
+        merged = choices.merge(group, np.ones_like(tied))
+        tied = tied[merged.origin]
+        loop, free = end_components(merged, merged.reward == 0)
+        merged, group = merged.merge(loop, ~free), loop[group]
+        tied = tied[merged.origin]
+        raised = np.full(merged.num_states, -np.inf, dtype=np.longdouble)
+        np.maximum.at(raised, group, v)
+        advantage = merged.advantage(raised)
+        # A loop whose gains and losses cancel within rounding is free too.
+        is_even = np.abs(advantage.value) <= improving.tie_margin(merged, raised, advantage)
+        loop, even = end_components(merged, is_even)
+        excess = merged.paying(advantage.value + advantage.noise).merge(loop, ~even)
+        usable = excess.select(np.flatnonzero(tied[excess.origin]))
+        start = usable.origin[head_for(usable, usable.leak)]
+        w = self._ceiling(excess, start, _size(v))
+        return float((raised[group] - v + w[loop[group]]).max())
+
+    def _refuse_swinging_loop(self, choices: Choices, v: Wide, tied: Mask) -> None:
+        """Round a tied loop, the total so far is V(start) - V(now), which may beat every end."""
+        if not (choices.reward[tied] > 0).any() or v.min() >= 0:
+            return
+        loop, inside = end_components(choices, tied)
+        gaining = np.isin(loop, loop[choices.owner[inside & (choices.reward > 0)]])
+        suspects = np.flatnonzero(gaining & (v < -TIE * _size(v)))
+        if suspects.size:
+            raise EndlessError(suspects[0], EndlessError.SWINGS)
+
+    def _found(self, v: Wide, shares: Doubles, error: float) -> Found:
+        choices, shape = self._all, self._mdp.rewards.shape
+        advantage = choices.advantage(v)
+        q, policy = np.full(shape, -np.inf), np.zeros(shape)
+        q.flat[choices.origin] = allowed = (v[choices.owner] + advantage.value).astype(np.float64)
+        policy.flat[choices.origin] = shares
+        if not np.isfinite(allowed).all():
+            raise ValueError(OVERFLOW)
+        # Rounding to float64, and a row that sums to a little over 1.
+        error = max(error, 0) * (1 + 1e-11) + 2.0**-52 * _size(v)
+        in_q = float((advantage.noise + 2.0**-52 * np.abs(allowed)).max())
+        return Found(q, v.astype(np.float64), policy, error, error + in_q)
+
+
+def _size(v: Wide) -> float:
+    return float(np.abs(v).max())
+
+
+def _equal_shares(choices: Choices, taken: Mask) -> Doubles:
+    shares: Doubles = taken / choices.total(taken.astype(np.float64))[choices.owner]
+    return shares
+
+
+def _soft_backup(choices: Choices, v: Wide, ent_wt: float) -> tuple[Wide, Doubles, Doubles]:
+    """TV - V, how much rounding may have changed it, and each pair's probability."""
+    advantage = choices.advantage(v)
+    best = choices.largest(advantage.value)
+    weights = np.exp((advantage.value - best[choices.owner]) / ent_wt)
+    total = choices.total(weights)
+    shares = (weights / total[choices.owner]).astype(np.float64)
+    # α log 1 is exact, so a state with one action adds no rounding.
+    rivals = np.diff(choices.first_pair) - 1
+    in_softening = WIDE_ROUNDOFF * (16 * rivals * ent_wt + 2 * np.abs(best).astype(np.float64))
+    noise = 2 * choices.total(shares * advantage.noise) + in_softening
+    return best + ent_wt * np.log(total), noise, shares
+
+
+def _refuse_soft_loop(choices: Choices, shares: Doubles) -> None:
+    """Newton's values only rise, so if their policy gives up every way out, staying pays."""
+    if choices.discount == 1:
+        _, closed = closed_classes(choices.select(np.flatnonzero(shares > _NEVER)))
+        if closed.any():
+            raise EndlessError(int(closed.argmax()), EndlessError.PAYS_ENTROPY)
+
+
+def _error(
+    choices: Choices, chain: Chain, v: Wide, backup: Callable[[Choices, Wide], tuple[Any, Any]]
+) -> float:
+    """A bound on max|V - V*|, for a `backup` that returns TV - V and its rounding.
+
+    It finds a W for each side, and checks that T(V + W) ≤ V + W, or T(V - W) ≥ V - W.
+    """
+    advantage, (residual, noise) = choices.advantage(v), backup(choices, v)
+    error = 0.0
+    for side in (1, -1):
+        excess = side * residual + 4 * noise
+        excess += improving.least_slack(_size(v), (excess / chain.leaving).max()) * chain.leaving
+        w, _ = chain.values(excess[choices.owner])
+        # The advantages of V are the rewards of the problem that is left for W.
+        left = choices.paying(advantage.value + side * advantage.noise)
+        change, rounding = backup(left, side * w)
+        if not (side * change + rounding <= 0).all():
+            return math.inf
+        error = max(error, float(w.max()))
+    return error
