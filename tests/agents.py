@@ -77,10 +77,10 @@ def built(agent, on="cpu", **settings):
         yield made, ctx
 
 
-def corridor():
+def corridor(unit=1):
     """Action 0 ends the episode for 0.3. Action 1 moves on, and pays 1 after four states."""
     rows = [(s, a, s + 1 if a and s < 3 else -1, 1) for s in range(4) for a in range(2)]
-    reward = [[0.3, 0]] * 3 + [[0.3, 1]]
+    reward = [[0.3 * unit, 0]] * 3 + [[0.3 * unit, unit]]
     return from_rows(rows, reward, initial=[1, 0, 0, 0], discount=0.9, horizon=10)
 
 

@@ -52,6 +52,7 @@ def test_an_update_is_a_step_down_the_defined_loss(truncate, td_lambda, max_grad
         "max_grad_norm": max_grad_norm,
         "arch": "8",
         "n_steps": 5,
+        "normalize_returns": False,
     }
     with (
         built("a2c", env=lambda: Scaled(2, 3, truncate=truncate), **settings) as (agent, ctx),
@@ -64,13 +65,54 @@ def test_an_update_is_a_step_down_the_defined_loss(truncate, td_lambda, max_grad
             agent.learn(steps[-1])
     loss = loss_by_definition(before, steps, td_lambda)
     expected = torch.cat([x.ravel() for x in torch.autograd.grad(loss, before.parameters())])
-    if max_grad_norm:
-        expected *= max_grad_norm / expected.norm()
+    if max_grad_norm:  # the actor and the critic are clipped apart
+        named = before.named_parameters()
+        of_critic = torch.cat([torch.full((x.numel(),), "critic" in name) for name, x in named])
+        for part in (of_critic, ~of_critic):
+            expected[part] *= max_grad_norm / expected[part].norm()
     old, new = (
         torch.nn.utils.parameters_to_vector(x.parameters()) for x in (before, agent.network)
     )
     torch.testing.assert_close(old - new, expected, atol=2e-5, rtol=1e-4)
     assert ctx._recorded["loss_total"][0].item() == pytest.approx(loss.item(), rel=1e-5)
+
+
+def test_the_scale_is_the_mean_and_deviation_of_all_returns():
+    batches = np.random.default_rng(0).normal([[1e4], [3e4], [-2e4]], 5e3, (3, 16))
+    with built("a2c", **TINY) as (agent, ctx):
+        scale = agent.network.scale
+        assert (scale(torch.ones(())), scale.unit) == (0, 1)
+        for batch in batches:
+            scale.add(ctx.tensor(batch))
+    expected = batches.mean() + np.array([0, 2]) * batches.std()
+    assert scale(torch.tensor([0, 2])).tolist() == pytest.approx(expected, rel=1e-5)
+    assert scale.unit.item() == pytest.approx(batches.std(), rel=1e-5)
+
+
+@pytest.mark.parametrize("factor", [2**-20, 2**20])
+def test_the_scale_of_the_rewards_changes_only_the_values(factor):
+    def outputs(factor):
+        agent = deep.run("a2c", **TINY | {"env": corridor(factor)}, steps=400).agent
+        return agent.network(torch.arange(4))
+
+    (logits, values), (scaled_logits, scaled_values) = outputs(1), outputs(factor)
+    assert logits.abs().max() > 0.05
+    torch.testing.assert_close(scaled_logits, logits)
+    torch.testing.assert_close(scaled_values / factor, values)
+
+
+@pytest.mark.parametrize(("anneal", "lr", "ent_wt"), [(True, 0.2, 2 * 0.003**0.5), (False, 0.4, 2)])
+def test_the_rate_and_the_entropy_bonus_halfway_through_a_run(anneal, lr, ent_wt):
+    with (
+        built("a2c", **TINY, steps=80, lr=0.4, ent_wt=2, anneal=anneal) as (agent, ctx),
+        closing(ctx._problem.make(8, 0)) as envs,
+    ):
+        for _ in range(5):
+            ctx.env_steps += 8
+            agent.learn(envs.step(agent.act(envs.observation)))
+    assert agent._optimizer.param_groups[0]["lr"] == pytest.approx(lr)
+    (bonus,), (entropy,) = ctx._recorded["loss_entropy"], ctx._recorded["entropy"]
+    assert -bonus / entropy == pytest.approx(ent_wt)
 
 
 def test_actions_are_drawn_from_the_softmax():
@@ -90,9 +132,7 @@ def test_actions_are_drawn_from_the_softmax():
     ],
 )
 def test_it_learns_the_corridor(settings):
-    log = deep.run(
-        "a2c", **TINY, **settings, steps=6000, ent_wt=0.05, log_period_steps=3000
-    ).progress
+    log = deep.run("a2c", **TINY, **settings, steps=6000, log_period_steps=3000).progress
     assert log.returns_exact.iloc[-1] == pytest.approx(1)
     assert log.returns.iloc[-1] > 0.8
     assert "q_error_max" not in log
@@ -139,6 +179,13 @@ def test_bad_demonstrations_are_refused(demonstration, change, message):
 
 
 @pytest.mark.slow
-def test_it_learns_cartpole():
-    result = deep.run("a2c", env="gym:CartPole-v1", steps=200_000, stop_return=150)
-    assert result.progress.returns.iloc[-1] >= 150
+def test_it_learns_cartpole_and_keeps_it():
+    result = deep.run("a2c", env="gym:CartPole-v1", seed=10)
+    assert result.progress.returns.iloc[-1] >= 475
+
+
+@pytest.mark.slow
+def test_it_finds_the_way_past_lava(tmp_path):
+    (tmp_path / "lava.txt").write_text("S....\nLLL..\n.....\nR....\n")
+    last = deep.run("a2c", env=tmp_path / "lava.txt", seed=10).progress.iloc[-1]
+    assert last.returns_exact > 0.95 * last.returns_optimal > 0

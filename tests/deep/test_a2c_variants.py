@@ -20,6 +20,7 @@ from screens import Screen
 
 TINY = {"env": corridor(), "arch": "16", "eval_episodes": 0, "num_envs": 8, "n_steps": 5}
 PLAIN_SGD = {"optimizer": "sgd", "lr": 1, "max_grad_norm": 0, "ent_wt": 0, "value_wt": 0}
+PLAIN_SGD |= {"normalize_returns": False}
 
 
 def interact(agent, ctx, count):
@@ -48,7 +49,8 @@ def test_without_steps_no_bit_changes(update, optimizer):
     torch.testing.assert_close(state["network"], trained["network"], rtol=0, atol=0)
     torch.testing.assert_close(*(x["optimizer"]["state"] for x in (state, trained)), rtol=0, atol=0)
     if update == "dry":
-        assert list(map(float, ctx._recorded["grad_norm"])) == pytest.approx([1e-3] * 3, rel=1e-3)
+        both = math.hypot(1e-3, 1e-3)  # the actor's and the critic's
+        assert list(map(float, ctx._recorded["grad_norm"])) == pytest.approx([both] * 3, rel=1e-3)
     else:
         assert (ctx._recorded, it._outputs, it._steps) == ({}, [], [])
 

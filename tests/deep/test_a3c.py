@@ -61,7 +61,8 @@ def test_the_known_loss():
     def network(observations):
         return torch.tensor([[0.25, 0.75]] * 2).log(), torch.tensor([0.5, 1])
 
-    with built("a3c", **TINY) as (_, ctx):
+    with built("a3c", **TINY, normalize_returns=False, ent_wt=0.01) as (agent, ctx):
+        network.scale = agent.network.scale
         loss_of(ctx, network, Samples(np.zeros(2, int), np.array([0, 1]), np.array([1.0, 0])))
     expected = {"loss_policy": 0.20273, "loss_value": 0.625, "entropy": 0.56234}
     expected |= {"loss_entropy": -0.0056234, "loss_total": 0.20273 + 0.625 - 0.0056234}
@@ -69,12 +70,23 @@ def test_the_known_loss():
     assert {k: x.item() for k, (x,) in ctx._recorded.items()} == pytest.approx(expected, abs=1e-5)
 
 
+def test_errors_are_measured_in_the_deviation_of_the_returns():
+    """The returns have a mean of 500 and a deviation of 200, and the critic puts out 0."""
+    with built("a3c", **TINY) as (agent, ctx):
+        agent.network.critic.weight.data.zero_()
+        loss_of(ctx, agent.network, Samples(np.arange(2), np.arange(2), np.array([300.0, 700])))
+    found = [ctx._recorded[name][0].item() for name in ("values", "loss_value")]
+    assert found == pytest.approx([500, 1])
+
+
 def test_a_column_of_values_is_not_broadcast():
     def network(observations):
         return torch.zeros(8, 2), torch.zeros(8, 1)
 
-    with built("a3c", **TINY) as (_, ctx), pytest.raises(ValueError, match="has shape"):
-        loss_of(ctx, network, some_samples(0))
+    with built("a3c", **TINY) as (agent, ctx):
+        network.scale = agent.network.scale
+        with pytest.raises(ValueError, match="has shape"):
+            loss_of(ctx, network, some_samples(0))
 
 
 @pytest.mark.parametrize(
@@ -109,7 +121,7 @@ def test_environments_have_a_window_each_and_every_game_is_counted():
 
 
 def test_the_mean_of_two_gradients_is_that_of_the_joined_batch():
-    settings = TINY | {"max_grad_norm": 0, "micro_batches": 2}
+    settings = TINY | {"max_grad_norm": 0, "micro_batches": 2, "normalize_returns": False}
     batches = [some_samples(0), some_samples(1)]
     with built("a3c", **settings) as (agent, _):
         joined = gradient_of_the_update(agent, batches)
@@ -125,7 +137,7 @@ def test_gradients_are_clipped_before_and_after_their_sum():
         network = agent.network
         messages = [gradient_of(ctx, copy.deepcopy(network), some_samples(0)) for _ in range(2)]
         one = flat(network, messages[0])
-        assert np.linalg.norm(one) == pytest.approx(0.01, rel=1e-4)
+        assert np.linalg.norm(one) == pytest.approx(math.hypot(0.01, 0.01), rel=1e-4)
         np.testing.assert_allclose(gradient_of_the_update(agent, messages), one, atol=1e-6)
 
 
@@ -153,7 +165,7 @@ def test_actions_are_drawn_from_the_softmax():
 def test_demonstrations_are_imitated_for_their_steps(name, tmp_path):
     np.savez(tmp_path / "demo.npz", observations=[1, 2, 3, 3], actions=[1, 1, 0], lengths=[3])
     settings = {"demonstrations": tmp_path / "demo.npz", "micro_batches": 1, "lr": 0.01}
-    settings |= {"demo_prob": 1, "demo_steps": 30, "demo_late_prob": 0}
+    settings |= {"demo_prob": 1, "demo_steps": 30, "demo_late_prob": 0, "ent_wt": 0.01}
     start = Samples(np.zeros(2, int), np.arange(2), np.zeros(2))
     with built(name, **TINY, **settings) as (agent, ctx):
         for _ in range(40):
@@ -168,15 +180,16 @@ def test_demonstrations_are_imitated_for_their_steps(name, tmp_path):
 @pytest.mark.parametrize("name", ["a3c", "a3c-grad"])
 def test_it_learns_the_corridor(name):
     settings = {"processes": 2, "micro_batch_size": 32, "micro_batches": 2, "num_envs": 16}
-    settings |= {"lr": 0.02, "ent_wt": 0.1, "log_period_steps": 10**6}
+    settings |= {"lr": 0.02, "log_period_steps": 10**6}
     last = deep.run(name, **TINY, **settings, steps=8000).progress.iloc[-1]
     assert last.returns_exact == pytest.approx(1)
     assert last.returns > 0.8
-    assert last.loss_value < 0.1
+    assert last.loss_value < 0.3  # of the returns' variance
+    assert last.loss_entropy > -0.1  # the processes know how far the run is
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["a3c", "a3c-grad"])
 def test_it_learns_cartpole(name):
-    result = deep.run(name, env="gym:CartPole-v1", stop_return=150)
-    assert result.progress.returns.iloc[-1] >= 150
+    result = deep.run(name, env="gym:CartPole-v1", seed=10)
+    assert result.progress.returns.iloc[-1] >= 400

@@ -82,7 +82,7 @@ def test_the_distances_between_policies(distance, d, gradient):
 
 @pytest.mark.parametrize("distance", ["max", "kl"])
 def test_a_negative_loss_also_pulls_together_and_the_sum_is_conserved(distance):
-    with built("elastic", **TINY, distance=distance, lr=1e-3) as (agent, ctx):
+    with built("elastic", **TINY, distance=distance, lr=1e-3, elasticity=1) as (agent, ctx):
         master, (own, report) = vector(agent._master), report_from_elsewhere(ctx, -1.0)
         gap = (own["value"](torch.arange(4)) - agent._master["value"](torch.arange(4))).abs().max()
         agent._receive(report)
@@ -99,7 +99,22 @@ def test_a_negative_loss_also_pulls_together_and_the_sum_is_conserved(distance):
         assert ctx._recorded[f"pull_{name}"][0] == pytest.approx(1e-3 / before)
 
 
-@pytest.mark.parametrize("distance", ["max", "kl"])
+@pytest.mark.parametrize(("elasticity", "share"), [(2, 0.2), (100, 0.5)])
+def test_weights_move_by_a_share_of_their_difference(elasticity, share):
+    with built("elastic", **TINY, lr=0.1, elasticity=elasticity) as (agent, ctx):
+        master, (own, report) = vector(agent._master), report_from_elsewhere(ctx, 1.0)
+        agent._receive(report)
+    move = share * (vector(own) - master)
+    torch.testing.assert_close(vector(agent._master), master + move)
+    torch.testing.assert_close(vector(agent._local[1]), vector(own) - move)
+
+
+def test_weights_that_are_not_finite_do_not_reach_the_master():
+    assert coupling.couple_weights(line(math.inf), master := line(1), 0.1) == (math.inf, 0)
+    assert master.weight.item() == 1
+
+
+@pytest.mark.parametrize("distance", ["weights", "max", "kl"])
 def test_equal_networks_stay_as_they_are(distance):
     with built("elastic", **TINY, distance=distance) as (agent, ctx):
         before, report = vector(agent._master), report_from_elsewhere(ctx, 1.0)[1]
@@ -118,19 +133,22 @@ def test_no_elasticity_freezes_the_master():
 
 
 @pytest.mark.parametrize(
-    ("quirks", "value", "policy"),
+    ("quirks", "then", "value", "policy"),
     [
-        ({}, 1 + 0.1 * 3 * (1 - 0.5 * 4), 0.1 * 3 / 2),
-        ({"residual_gradient": False}, 1 + 0.1 * 3, 0.1 * 3 / 2),
-        ({"uncorrected_replay": False}, 1 + 0.1 * 3 * (1 - 0.5 * 4), 0.1 * 3 / 2 * 0.5 / 0.2),
+        ({}, 0.8, 1 + 0.1 * 3, 0.1 * 3 / 2 * 0.5 / 0.8),
+        ({}, 0.2, 1 + 0.1 * 3, 0.1 * 3 / 2),
+        ({"residual_gradient": True}, 0.2, 1 + 0.1 * 3 * (1 - 0.5 * 4), 0.1 * 3 / 2),
+        ({"uncorrected_replay": True}, 0.8, 1 + 0.1 * 3, 0.1 * 3 / 2),
     ],
 )
-def test_an_update_with_and_without_each_quirk(quirks, value, policy):
-    """V(x) = x, so δ = 2 + 0.5 · 4 - 1 = 3. The action had probability 0.2, and now has 0.5."""
-    networks = nn.ModuleDict({"value": line(1), "policy": line(0, 0)})
-    row = [1.0], [1, math.log(0.2)], 2.0, 0.5, [4.0], 1.0, 0
-    with built("elastic", **TINY, lr=0.1, **quirks) as (_, ctx):
-        loss = update(ctx, networks, Batch(*(np.array([x, x]) for x in row)))
+def test_an_update_with_and_without_each_quirk(quirks, then, value, policy):
+    """V(x) = x, so δ = 2 + 0.5 · 4 - 1 = 3. The action had probability `then`, and now has 0.5."""
+    row = [1.0], [1, math.log(then)], 2.0, 0.5, [4.0], 1.0, 0
+    with built("elastic", **TINY, lr=0.1, normalize_returns=False, **quirks) as (agent, ctx):
+        networks = nn.ModuleDict({"value": line(1), "policy": line(0, 0)})
+        networks["scale"] = agent._master["scale"]
+        optimizer = torch.optim.SGD(networks.parameters())
+        loss = update(ctx, networks, optimizer, Batch(*(np.array([x, x]) for x in row)))
     assert vector(networks).tolist() == pytest.approx([value, -policy, policy])
     assert loss == pytest.approx({"value": 4.5, "policy": 20 * policy * math.log(2)})
 
@@ -139,6 +157,7 @@ def test_an_update_with_and_without_each_quirk(quirks, value, policy):
 def test_a_process_scores_rewards_and_bootstraps_only_at_a_time_limit(truncate):
     """Episodes take one step, and V is 10 everywhere."""
     settings = {"batch_size": 4, "coupling_period_steps": 4, "lr": 1e-12, "discount": 0.5}
+    settings |= {"num_envs": 1, "normalize_returns": False}
     with (
         built("elastic", env=lambda: Counting(1, truncate=truncate), **settings) as (agent, ctx),
         closing(ctx._problem.make(1, 0)) as envs,
@@ -169,11 +188,11 @@ def test_scores_are_sums_of_rewards_and_survive_a_checkpoint():
     assert torch.equal(vector(resumed._master), vector(agent._master))
 
 
-def test_the_networks_are_selu_of_width_256():
+def test_the_networks_are_selu():
     with built("elastic", env="gym:CartPole-v1") as (agent, _):
-        for body, head in agent._master.values():
-            assert isinstance(body[-1], nn.SELU)
-            assert head.in_features == 256
+        for name in ("value", "policy"):
+            body, _ = agent._master[name]
+            assert [type(layer) for layer in body[2::2]] == [nn.SELU, nn.SELU]
 
 
 @pytest.mark.parametrize(
@@ -191,17 +210,15 @@ def test_bad_settings_are_refused(settings, message):
         deep.run("elastic", **TINY | settings)
 
 
-@pytest.mark.parametrize("distance", ["max", pytest.param("kl", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "distance", ["weights", *(pytest.param(x, marks=pytest.mark.slow) for x in ("max", "kl"))]
+)
 def test_the_master_learns_a_lock_and_the_figure_shows_it(distance, tmp_path):
-    """Actions 0, 1, 0, 1 pay 0.25 each, and any other ends the episode.
-
-    The corridor would test exploration: with no entropy bonus, it settles for the early exit.
-    """
+    """Actions 0, 1, 0, 1 pay 0.25 each, and any other ends the episode."""
     rows = [(s, a, s + 1 if a == s % 2 and s < 3 else -1, 1) for s in range(4) for a in range(2)]
     lock = from_rows(rows, [[0.25, 0], [0, 0.25]] * 2, initial=[1, 0, 0, 0], horizon=10)
     settings = TINY | {"env": lock, "steps": 16_000, "num_envs": 8, "coupling_period_steps": 4}
-    settings |= {"lr": 0.1, "distance": distance, "elasticity": 20}
-    settings |= {"residual_gradient": False, "uncorrected_replay": False}
+    settings |= {"distance": distance}
     with built("elastic", **settings) as (untrained, _):
         assert list(untrained.act(np.arange(4), greedy=True)) != [0, 1, 0, 1]
     assert draw(tmp_path) is None
@@ -220,7 +237,13 @@ def test_the_master_learns_a_lock_and_the_figure_shows_it(distance, tmp_path):
 
 
 @pytest.mark.slow
+def test_the_master_learns_cartpole_at_the_defaults():
+    last = deep.run("elastic", env="gym:CartPole-v1", seed=10).progress.iloc[-1]
+    assert last.returns_eval >= 400
+
+
+@pytest.mark.slow
 def test_a_process_that_overflows_ends_the_run_as_diverged():
-    result = deep.run("elastic", **TINY, lr=1e6, steps=10**8)
+    result = deep.run("elastic", **TINY, optimizer="sgd", lr=1e6, steps=10**8)
     assert result.status == "diverged"
     assert vector(result.agent._master).isfinite().all()

@@ -27,7 +27,7 @@ pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
 def constant_actor(env, policy, value=0.0, **settings):
     """Its one hidden unit is 1 everywhere, and no head reads it."""
-    with built("a2c", env=env, arch="1", **settings) as (agent, ctx):
+    with built("a2c", env=env, arch="1", normalize_returns=False, **settings) as (agent, ctx):
         network = agent.network
         for parameter in network.parameters():
             parameter.data.zero_()

@@ -1,9 +1,10 @@
 """Synchronous advantage actor-critic (Mnih et al., 2016), on T steps of P environments.
 
-    loss = -mean((G - V) log π(a)) + value_wt mean((V - G)²) - ent_wt mean(H(π))
+    A = (G - V) / σ,   loss = -mean(A log π(a)) + value_wt mean(A²) - ent_wt mean(H(π))
 
-G is the λ-return. The weights do not change during a rollout, so the forward passes that chose its
-actions also serve the update, each with the trajectory mask that it had.
+G is the λ-return, and σ its deviation, or 1: see `ReturnScale`. The weights do not change during a
+rollout, so the forward passes that chose its actions also serve the update, each with the
+trajectory mask that it had.
 """
 
 from collections.abc import Mapping
@@ -17,10 +18,15 @@ from fqi import losses
 from fqi.deep.agent import Context
 from fqi.deep.agents.a2c_parts import FramePredictor, TrajectoryMask, Variance
 from fqi.deep.agents.a2c_settings import A2CSettings
-from fqi.deep.agents.actor_critic import ActorCritic, bootstrap_where_cut, logged_loss
+from fqi.deep.agents.actor_critic import (
+    ActorCritic,
+    anneal_lr,
+    bootstrap_where_cut,
+    logged_loss,
+    present_ent_wt,
+)
 from fqi.deep.agents.imitation import imitation_loss, read_demonstrations
 from fqi.deep.agents.optimizing import (
-    descend,
     differentiate,
     load_states,
     make_optimizer,
@@ -35,7 +41,15 @@ from fqi.deep.step import Array, Flags, Step
 class A2C:
     Settings = A2CSettings
     defaults: ClassVar[dict[str, Any]] = {"num_envs": 16}
-    small_defaults: ClassVar[dict[str, Any]] = {"steps": 300_000, "n_steps": 32, "lr": 1e-3}
+    small_defaults: ClassVar[dict[str, Any]] = {
+        "steps": 300_000,
+        "n_steps": 32,
+        "td_lambda": 0.5,
+        "ent_wt": 1.0,
+        "lr": 5e-3,
+        "normalize_returns": True,
+        "anneal": True,
+    }
 
     def __init__(self, ctx: Context) -> None:
         self._ctx, settings = ctx, ctx.settings
@@ -97,9 +111,13 @@ class A2C:
 
     def _loss(self) -> Tensor:
         ctx, settings = self._ctx, self._settings
-        logits, values = (torch.stack(each) for each in zip(*self._outputs, strict=True))
-        returns = ctx.tensor(self._returns(values.numpy(force=True)))
-        action, advantage = ctx.tensor([step.action for step in self._steps]), returns - values
+        logits, outputs = (torch.stack(each) for each in zip(*self._outputs, strict=True))
+        scale = self.network.scale
+        returns = ctx.tensor(self._returns(scale(outputs).numpy(force=True)))
+        if settings.update == "step" or not scale.is_measured:
+            scale.add(returns)
+        values, action = scale(outputs), ctx.tensor([step.action for step in self._steps])
+        advantage = (returns - values) / scale.unit
         if limit := settings.max_advantage:
             advantage = advantage.clamp(-limit, limit)
         parts = {}
@@ -109,8 +127,12 @@ class A2C:
             parts["loss_prediction"] = settings.prediction_wt * error.mean()
             ctx.record("prediction_error", error.mean())
         parts["loss_policy"] = losses.policy_gradient(logits, action, advantage).mean()
-        parts["loss_value"] = settings.value_wt * losses.mse(values, returns).mean()
-        return logged_loss(ctx, parts, logits, advantage=advantage, values=values, returns=returns)
+        value_error = losses.mse(values / scale.unit, returns / scale.unit).mean()
+        parts["loss_value"] = settings.value_wt * value_error
+        ent_wt = present_ent_wt(ctx) if settings.update == "step" else settings.ent_wt
+        return logged_loss(
+            ctx, parts, logits, ent_wt=ent_wt, advantage=advantage, values=values, returns=returns
+        )
 
     def _returns(self, values: Array) -> Array:
         """The next state's value is the next step's, except where an episode was cut off."""
@@ -126,11 +148,18 @@ class A2C:
             self._descend(loss)
 
     def _descend(self, loss: Tensor) -> None:
-        descend(self._optimizer, loss, max_grad_norm=self._settings.max_grad_norm)
+        self._differentiate(loss)
+        anneal_lr(self._optimizer, self._ctx)
+        self._optimizer.step()
+
+    def _differentiate(self, loss: Tensor) -> None:
+        differentiate(self._optimizer, loss)
+        decoder = self._predictor.parameters() if self._predictor else ()
+        self.network.clip(self._settings.max_grad_norm, with_actor=decoder)
 
     def _rehearse(self, loss: Tensor) -> None:
         """A dry update. The weights stand still, so all its gradients estimate the same one."""
-        differentiate(self._optimizer, loss, max_grad_norm=self._settings.max_grad_norm)
+        self._differentiate(loss)
         gradient = torch.cat([x.grad.flatten() for x in self._parameters if x.grad is not None])
         self._dry_gradients.add(gradient)
         self._ctx.record("grad_norm", gradient.norm())

@@ -24,6 +24,8 @@ class A2CSettings(ImitationSettings):
     value_wt: float = setting(0.5, "the weight of the critic's loss", NON_NEGATIVE.number)
     ent_wt: float = setting(0.01, "the weight of the entropy bonus", NON_NEGATIVE.number)
     max_grad_norm: float = setting(0.5, "clip the gradient to this; 0 never", NON_NEGATIVE.number)
+    normalize_returns: bool = setting(False, "measure errors in the returns' deviation", switch)
+    anneal: bool = setting(False, "the learning rate and --ent-wt fall over the run", switch)
 
     optimizer: str = setting("rmsprop", "rmsprop, adam or sgd", one_of("rmsprop", "adam", "sgd"))
     lr: float = setting(7e-4, "the learning rate", POSITIVE.number)

@@ -1,10 +1,11 @@
 """Asynchronous advantage actor-critic (Mnih et al., 2016), with data or gradients sent.
 
     R = Σ_{i<k} γ^i r_i + γ^k V(s_k)
-    loss = mean((V - R)²) - mean((R - V) log π(a)) - ent_wt mean(H(π))
+    A = (R - V) / σ,   loss = mean(A²) - mean(A log π(a)) - ent_wt mean(H(π))
 
-k is n, or less at the end of an episode. Here one learner makes every step of the optimiser, and a
-window slides over each environment, so that every sample gets its n rewards.
+k is n, or less at the end of an episode, and σ is that of `ReturnScale`. Here one learner makes
+every step of the optimiser, and a window slides over each environment, so that every sample gets
+its n rewards.
 """
 
 import math
@@ -21,9 +22,15 @@ from torch import Tensor, nn
 from fqi import losses
 from fqi.deep.agent import Context
 from fqi.deep.agents.a3c_settings import A3CSettings
-from fqi.deep.agents.actor_critic import ActorCritic, bootstrap_where_cut, logged_loss
+from fqi.deep.agents.actor_critic import (
+    ActorCritic,
+    anneal_lr,
+    bootstrap_where_cut,
+    logged_loss,
+    present_ent_wt,
+)
 from fqi.deep.agents.imitation import imitation_loss, read_demonstrations
-from fqi.deep.agents.optimizing import Parts, clip, load_states, make_optimizer, states_of
+from fqi.deep.agents.optimizing import Parts, load_states, make_optimizer, states_of
 from fqi.deep.allowed import among
 from fqi.deep.hooks import Advance, Hooks
 from fqi.deep.returns import step_returns
@@ -55,29 +62,34 @@ def play_for_samples(ctx: Context, network: nn.Module, player: Player) -> Iterat
         yield _joined(islice(samples, count))
 
 
-def play_for_gradients(ctx: Context, network: nn.Module, player: Player) -> Iterator[Gradient]:
+def play_for_gradients(ctx: Context, network: ActorCritic, player: Player) -> Iterator[Gradient]:
     for samples in play_for_samples(ctx, network, player):
         yield gradient_of(ctx, network, samples)
 
 
-def gradient_of(ctx: Context, network: nn.Module, samples: Samples) -> Gradient:
+def gradient_of(ctx: Context, network: ActorCritic, samples: Samples) -> Gradient:
     network.train().zero_grad()
     loss_of(ctx, network, samples).backward()  # type: ignore[no-untyped-call]
-    clip(network.parameters(), ctx.settings.max_grad_norm)
+    network.clip(ctx.settings.max_grad_norm)
     found = ((name, x.grad) for name, x in network.named_parameters() if x.grad is not None)
     return Gradient(as_arrays(found), as_arrays(network.named_buffers()))
 
 
-def loss_of(ctx: Context, network: nn.Module, samples: Samples) -> Tensor:
+def loss_of(ctx: Context, network: ActorCritic, samples: Samples) -> Tensor:
     observation, action, returns = map(ctx.tensor, samples[:3])
+    network.scale.add(returns)
+    unit = network.scale.unit
     logits, values = network(observation)
     logits = among(logits, samples.allowed)
-    advantage = returns - values
+    advantage = (returns - values) / unit
     terms = {
         "loss_policy": losses.policy_gradient(logits, action, advantage).mean(),
-        "loss_value": losses.mse(values, returns).mean(),
+        "loss_value": losses.mse(values / unit, returns / unit).mean(),
     }
-    return logged_loss(ctx, terms, logits, advantage=advantage, values=values, returns=returns)
+    ent_wt = present_ent_wt(ctx)
+    return logged_loss(
+        ctx, terms, logits, ent_wt=ent_wt, advantage=advantage, values=values, returns=returns
+    )
 
 
 class A3C:
@@ -85,7 +97,14 @@ class A3C:
 
     Settings = A3CSettings
     defaults: ClassVar[dict[str, Any]] = {"num_envs": 8}
-    small_defaults: ClassVar[dict[str, Any]] = {"steps": 300_000, "optimizer_eps": 1e-8}
+    small_defaults: ClassVar[dict[str, Any]] = {
+        "steps": 300_000,
+        "ent_wt": 1.0,
+        "lr": 5e-3,
+        "optimizer_eps": 1e-8,
+        "normalize_returns": True,
+        "anneal": True,
+    }
     _work = Work(ActorCritic, play_for_samples)
 
     def __init__(self, ctx: Context) -> None:
@@ -132,7 +151,8 @@ class A3C:
         loss_of(self._ctx, self.network, _joined(messages)).backward()  # type: ignore[no-untyped-call]
 
     def _descend(self) -> None:
-        clip(self.network.parameters(), self._settings.max_grad_norm)
+        self.network.clip(self._settings.max_grad_norm)
+        anneal_lr(self._optimizer, self._ctx)
         self._optimizer.step()
         self._optimizer.zero_grad()
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fqi.checks import NON_NEGATIVE, POSITIVE, Interval
+from fqi.checks import NON_NEGATIVE, POSITIVE, Interval, switch
 from fqi.deep.agents.imitation import ImitationSettings
 from fqi.deep.buffers.replay import N_STEPS
 from fqi.deep.runner.processes import PROCESSES
@@ -17,5 +17,7 @@ class A3CSettings(ImitationSettings):
     n_steps: int = setting(4, "rewards in a return", N_STEPS.integer)
     ent_wt: float = setting(0.01, "the weight of the entropy bonus", NON_NEGATIVE.number)
     max_grad_norm: float = setting(0.1, "clip the gradient to this; 0 never", NON_NEGATIVE.number)
+    normalize_returns: bool = setting(False, "measure errors in the returns' deviation", switch)
+    anneal: bool = setting(False, "the learning rate and --ent-wt fall over the run", switch)
     lr: float = setting(1e-3, "Adam's learning rate", POSITIVE.number)
     optimizer_eps: float = setting(1e-3, "added to Adam's denominator", POSITIVE.number)

@@ -1,14 +1,63 @@
-"""What A2C and A3C share: the network, the bootstrap at a time limit, and the loss's columns."""
+"""What the actor-critics share: the network, the scale of returns, the schedules and the loss."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from fqi import losses
 from fqi.deep.agent import Context
+from fqi.deep.agents.optimizing import clip
 from fqi.deep.step import Array, Step
+from fqi.networks import StateLinear
+
+_LAST_ENT_WT = 0.003  # as a share of the first, with `anneal`
+
+
+class ReturnScale(nn.Module):
+    """V = μ + σ v, where μ and σ are the mean and the deviation of all the returns so far.
+
+    With errors measured in σ, the scale of the rewards does not matter. Without
+    `normalize_returns`, V = v and the unit is 1, and a checkpoint holds nothing of this.
+    """
+
+    count: Tensor
+    mean: Tensor
+    variance: Tensor
+
+    def __init__(self, ctx: Context) -> None:
+        super().__init__()
+        self._normalizes = ctx.settings.normalize_returns
+        if self._normalizes:
+            self.register_buffer("count", torch.tensor(0))  # of batches
+            self.register_buffer("mean", torch.tensor(0.0))
+            self.register_buffer("variance", torch.tensor(0.0))
+
+    @property
+    def is_measured(self) -> bool:
+        return not self._normalizes or bool(self.variance > 0)
+
+    @property
+    def unit(self) -> Tensor | float:
+        """σ, or 1 while all returns are the same."""
+        if not self._normalizes:
+            return 1.0
+        return torch.where(self.variance > 0, self.variance.sqrt(), 1)
+
+    def forward(self, outputs: Tensor) -> Tensor:
+        return self.mean + self.variance.sqrt() * outputs if self._normalizes else outputs
+
+    @torch.no_grad()
+    def add(self, returns: Tensor) -> None:
+        if not self._normalizes:
+            return
+        self.count += 1
+        share, shift = 1 / self.count, returns.mean() - self.mean
+        self.mean += share * shift
+        old = self.variance + share * shift.square()
+        self.variance.copy_((1 - share) * old + share * returns.var(correction=0))
 
 
 class ActorCritic(nn.Module):
@@ -25,21 +74,49 @@ class ActorCritic(nn.Module):
         self.critic_body = None if ctx.has_images else ctx.body()[0]
         self.actor, self.critic = nn.Linear(width, ctx.num_actions), nn.Linear(width, 1)
         built_in = self.modules() if isinstance(ctx._arch, str) else (self.actor, self.critic)
+        self.scale = ReturnScale(ctx)
         gains: dict[nn.Module, float] = {self.actor: 0.01, self.critic: 1}
         for layer in built_in:
-            if isinstance(layer, nn.Linear | nn.Conv2d):
+            if isinstance(layer, StateLinear):
+                # Smaller weights would soon be lost beside the bias, and all states look alike.
+                nn.init.normal_(layer.weight)
+                nn.init.zeros_(layer.bias)
+            elif isinstance(layer, nn.Linear | nn.Conv2d):
                 _make_orthogonal(layer, gains.get(layer, math.sqrt(2)))
 
     def forward(self, observations: Tensor) -> tuple[Tensor, Tensor]:
-        return self.heads(observations, self.body(observations), self._mean_mask)
+        logits, outputs = self.heads(observations, self.body(observations), self._mean_mask)
+        return logits, self.scale(outputs)
 
     def heads(
         self, observations: Tensor, features: Tensor, mask: Tensor | float | None
     ) -> tuple[Tensor, Tensor]:
-        """From the body's features. The mask is the actor's alone."""
+        """From the body's features. The mask is the actor's alone, and `scale` is still to come."""
         for_critic = features if self.critic_body is None else self.critic_body(observations)
         for_actor = features if mask is None else mask * features
         return self.actor(for_actor), self.critic(for_critic)[:, 0]
+
+    def clip(self, max_grad_norm: float, *, with_actor: Iterable[Tensor] = ()) -> None:
+        """A critic with its own body is clipped apart, or it would shrink the actor's step."""
+        actor = [*self.body.parameters(), *self.actor.parameters(), *with_actor]
+        if self.critic_body is None:
+            clip([*actor, *self.critic.parameters()], max_grad_norm)
+        else:
+            clip(actor, max_grad_norm)
+            clip([*self.critic_body.parameters(), *self.critic.parameters()], max_grad_norm)
+
+
+def present_ent_wt(ctx: Context) -> float:
+    """With `anneal` it falls geometrically, and so spends as long at each order of magnitude."""
+    return float(ctx.settings.ent_wt * _LAST_ENT_WT ** _annealed_share(ctx))
+
+
+def anneal_lr(optimizer: Optimizer, ctx: Context) -> None:
+    optimizer.param_groups[0]["lr"] = ctx.settings.lr * (1 - _annealed_share(ctx))
+
+
+def _annealed_share(ctx: Context) -> float:
+    return min(1.0, ctx.env_steps / ctx.settings.steps) if ctx.settings.anneal else 0.0
 
 
 def bootstrap_where_cut(
@@ -56,13 +133,14 @@ def logged_loss(
     terms: Mapping[str, Tensor],
     logits: Tensor,
     *,
+    ent_wt: float,
     advantage: Tensor,
     values: Tensor,
     returns: Tensor,
 ) -> Tensor:
     """The sum of the `terms` and of -ent_wt mean(H(π))."""
     entropy = losses.entropy(logits).mean()
-    terms = {**terms, "loss_entropy": -ctx.settings.ent_wt * entropy}
+    terms = {**terms, "loss_entropy": -ent_wt * entropy}
     total = torch.stack(list(terms.values())).sum()
     more = {"entropy": entropy, "advantage": advantage, "values": values, "batch_rewards": returns}
     for name, value in {**terms, "loss_total": total, **more}.items():

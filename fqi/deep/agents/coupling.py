@@ -1,4 +1,7 @@
-"""The elastic coupling of a local network to a master, by the distance d between their outputs.
+"""The elastic coupling of a local network to a master, by their weights or by their outputs.
+
+The weights move by a share e of their difference, as in EASGD (Zhang et al., 2015). With a distance
+d between the outputs,
 
     g = ∇_local d,   e = min(strength / d, d / (2 ‖g‖²)),   local -= e g,   master += e g
 
@@ -36,6 +39,21 @@ def largest_policy_difference(local: Tensor, master: Tensor) -> Tensor:
 def policy_divergence(local: Tensor, master: Tensor) -> Tensor:
     """Σ p_master log(p_master / p_local) over the batch. In float32, rounding would exceed 1e-8."""
     return losses.kl_divergence(local.double(), master.double()).sum()
+
+
+@torch.no_grad()
+def couple_weights(local: nn.Module, master: nn.Module, strength: float) -> Coupling:
+    """e is the strength, and at most the half at which they meet. d is Euclidean."""
+    pairs = list(zip(local.parameters(), master.parameters(), strict=True))
+    d = math.sqrt(sum((own - other).double().square().sum().item() for own, other in pairs))
+    if not math.isfinite(d):
+        return Coupling(d, 0.0)
+    e = min(strength, 0.5)
+    for own, other in pairs:
+        move = e * (own - other)
+        own.sub_(move)
+        other.add_(move)
+    return Coupling(d, e)
 
 
 def couple(

@@ -1,10 +1,11 @@
 """Actor-critics that learn in processes of their own, each coupled elastically to a master.
 
-    δ = r + γ V(s') - V(s),   L_value = mean(δ² / 2),   L_policy = -mean(δ log π(a|s))
+    δ = (r + γ V(s') - V(s)) / σ,   L_value = mean(δ² / 2),   L_policy = -mean(w δ log π(a|s))
 
-At each step, a process takes a step of SGD on a batch from its replay. Now and then each of its two
-networks is coupled to the master's on that batch, with a strength of lr · elasticity · |L|: see
-coupling.py. The master learns in no other way, and it is the master that is evaluated.
+σ is that of `ReturnScale`, and w the importance weight of the replayed action, at most 1. At each
+step, a process descends both losses, less an entropy bonus, on a batch from its replay. Now and
+then each of its two networks is coupled to the master's: see coupling.py. The master learns in no
+other way, and it is the master that is evaluated.
 """
 
 import copy
@@ -13,17 +14,20 @@ from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, cast
 
 import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from fqi import losses
 from fqi.deep.agent import Context
 from fqi.deep.agents import coupling
+from fqi.deep.agents.actor_critic import ReturnScale, anneal_lr, present_ent_wt
 from fqi.deep.agents.elastic_settings import ElasticSettings
+from fqi.deep.agents.optimizing import descend, make_optimizer
 from fqi.deep.allowed import among
 from fqi.deep.buffers.replay import Batch, Replay
 from fqi.deep.hooks import Advance, Hooks
@@ -34,14 +38,22 @@ from fqi.deep.runner.tracking import Tracker
 from fqi.deep.step import Array, Flags
 from fqi.deep.storage.formats import SCORES, SCORES_FILE
 
-_POLICY_DISTANCES = {"max": coupling.largest_policy_difference, "kl": coupling.policy_divergence}
+# A value is no distribution, so it has no divergence.
+_OUTPUT_DISTANCES: dict[str, dict[str, coupling.Distance]] = {
+    "max": {"value": coupling.largest_difference, "policy": coupling.largest_policy_difference},
+    "kl": {"value": coupling.largest_difference, "policy": coupling.policy_divergence},
+}
 
 
 class Networks(nn.ModuleDict):
-    """`value` gives (B, 1) and `policy` logits, (B, A). They share nothing."""
+    """`value` gives (B, 1) and `policy` logits, (B, A). They share nothing.
+
+    `scale` turns what `value` gives into V.
+    """
 
     def __init__(self, ctx: Context) -> None:
         super().__init__({"value": _network(ctx, 1), "policy": _network(ctx, ctx.num_actions)})
+        self["scale"] = ReturnScale(ctx)
 
 
 class Progress(NamedTuple):
@@ -54,6 +66,7 @@ class Progress(NamedTuple):
 
 def play_and_learn(ctx: Context, networks: Networks, player: Player) -> Iterator[Progress | None]:
     settings, replay, progress = ctx.settings, _replay(ctx), None
+    optimizer = make_optimizer(settings.optimizer, networks.parameters(), settings.lr)
     while True:
         for _ in range(settings.coupling_period_steps):
             logits = among(_logits(ctx, networks, player.observation), player.allowed)
@@ -62,22 +75,26 @@ def play_and_learn(ctx: Context, networks: Networks, player: Player) -> Iterator
             replay.add(replace(player.step(action), action=np.stack([action, log_policy], axis=1)))
             if len(replay) > settings.batch_size:
                 batch = replay.sample(settings.batch_size)
-                progress = batch.observation, update(ctx, networks, batch)
+                progress = batch.observation, update(ctx, networks, optimizer, batch)
         yield progress and Progress(weights_of(networks), *progress)
 
 
-def update(ctx: Context, networks: Networks, batch: Batch) -> dict[str, float]:
-    """A step of SGD on each network. A row of `batch.action` is a, and log π(a) as it was then."""
+def update(
+    ctx: Context, networks: Networks, optimizer: Optimizer, batch: Batch
+) -> dict[str, float]:
+    """A step on each network. A row of `batch.action` is a, and log π(a) as it was then."""
     settings, value = ctx.settings, networks.train()["value"]
+    scale = cast(ReturnScale, networks["scale"])
     observation, action = ctx.tensor(batch.observation), ctx.tensor(batch.action[:, 0].astype(int))
     with torch.set_grad_enabled(settings.residual_gradient):
-        following = value(ctx.tensor(batch.next_observation))[:, 0]
+        following = scale(value(ctx.tensor(batch.next_observation)))[:, 0]
     target = ctx.tensor(batch.reward) + ctx.tensor(batch.discount) * following
-    delta, logits = target - value(observation)[:, 0], networks["policy"](observation)
-    advantage, logits = delta, among(logits, batch.allowed)
+    scale.add(target)
+    delta = (target - scale(value(observation))[:, 0]) / scale.unit
+    advantage, logits = delta, among(networks["policy"](observation), batch.allowed)
     if not settings.uncorrected_replay:
         log_policy = logits.log_softmax(-1).gather(-1, action[:, None])[:, 0]
-        advantage = delta * (log_policy - ctx.tensor(batch.action[:, 1])).exp()
+        advantage = delta * (log_policy - ctx.tensor(batch.action[:, 1])).exp().clamp(max=1)
     parts = {
         "value": losses.mse(delta, torch.zeros_like(delta)).mean() / 2,
         "policy": losses.policy_gradient(logits, action, advantage).mean(),
@@ -87,12 +104,9 @@ def update(ctx: Context, networks: Networks, batch: Batch) -> dict[str, float]:
         if not math.isfinite(number):  # the master would never show it, as the coupling is skipped
             raise FloatingPointError(f"loss_{name} is {number}")
         ctx.record(f"loss_{name}", number)
-    (parts["value"] + parts["policy"]).backward()  # type: ignore[no-untyped-call]
-    with torch.no_grad():
-        for parameter in networks.parameters():
-            if parameter.grad is not None:
-                parameter.sub_(settings.lr * parameter.grad)
-                parameter.grad = None
+    bonus = present_ent_wt(ctx) * losses.entropy(logits).mean()
+    anneal_lr(optimizer, ctx)
+    descend(optimizer, parts["value"] + parts["policy"] - bonus)
     return loss
 
 
@@ -100,8 +114,12 @@ class Elastic:
     """The master acts. `_local` has each process's networks, as they were at its last coupling."""
 
     Settings = ElasticSettings
-    defaults: ClassVar[dict[str, Any]] = {"steps": 30_000, "eval_period_steps": 3000}
-    small_defaults: ClassVar[dict[str, Any]] = {"arch": "256"}
+    defaults: ClassVar[dict[str, Any]] = {"num_envs": 8, "eval_period_steps": 100_000}
+    small_defaults: ClassVar[dict[str, Any]] = {
+        "lr": 3e-3,
+        "elasticity": 100.0,
+        "eval_period_steps": 10_000,
+    }
 
     def __init__(self, ctx: Context) -> None:
         self._ctx, count = ctx, ctx.settings.processes
@@ -158,18 +176,16 @@ class Elastic:
         processes.load_weights(local, progress.weights)
         if settings.elasticity:  # running statistics have no gradient to follow
             processes.load_weights(self._master, processes.as_arrays(local.named_buffers()))
-        observation = ctx.tensor(progress.observation)
-        # A value is no distribution, so it has no divergence.
-        distances = {
-            "value": coupling.largest_difference,
-            "policy": _POLICY_DISTANCES[settings.distance],
-        }
-        for name, distance in distances.items():
-            # The actor's loss may be negative, which would push the two apart.
-            strength = settings.lr * settings.elasticity * abs(progress.loss[name])
-            found = coupling.couple(
-                local[name], self._master[name], observation, distance, strength
-            )
+        strength = settings.lr * settings.elasticity
+        for name in ("value", "policy"):
+            pair = local[name], self._master[name]
+            if settings.distance == "weights":
+                found = coupling.couple_weights(*pair, strength)
+            else:
+                # The actor's loss may be negative, which would push the two apart.
+                size, seen = abs(progress.loss[name]), ctx.tensor(progress.observation)
+                distance = _OUTPUT_DISTANCES[settings.distance][name]
+                found = coupling.couple(*pair, seen, distance, strength * size)
             ctx.record(f"distance_{name}", found.distance)
             ctx.record(f"pull_{name}", found.pull)
 

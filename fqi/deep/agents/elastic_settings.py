@@ -11,18 +11,26 @@ from fqi.fields import BATCH_SIZES, one_of, setting
 @dataclass(frozen=True, kw_only=True)
 class ElasticSettings(Settings):
     processes: int = setting(3, "that learn, each with its networks and replay", PROCESSES.integer)
-    lr: float = setting(1e-4, "SGD's learning rate", POSITIVE.number)
+    optimizer: str = setting("adam", "adam or sgd", one_of("adam", "sgd"))
+    lr: float = setting(3e-4, "the learning rate", POSITIVE.number)
+    ent_wt: float = setting(0.1, "the weight of the entropy bonus", NON_NEGATIVE.number)
+    normalize_returns: bool = setting(True, "measure errors in the returns' deviation", switch)
+    anneal: bool = setting(True, "the learning rate and --ent-wt fall over the run", switch)
     batch_size: int = setting(64, "transitions in an update", BATCH_SIZES.integer)
-    buffer_size: int = setting(100_000, "transitions in each process's replay", COUNT.integer)
+    buffer_size: int = setting(2000, "transitions in each process's replay", COUNT.integer)
 
     coupling_period_steps: int = setting(
-        32, "steps of each env between a process's couplings", Interval(1, 10**4).integer
+        8, "steps of each env between a process's couplings", Interval(1, 10**4).integer
     )
-    elasticity: float = setting(1.0, "the strength of a coupling; 0 is none", NON_NEGATIVE.number)
-    distance: str = setting("max", "between the policies: max or kl", one_of("max", "kl"))
+    elasticity: float = setting(
+        1000.0, "the strength of a coupling; 0 is none", NON_NEGATIVE.number
+    )
+    distance: str = setting(
+        "weights", "weights, or between the outputs: max or kl", one_of("weights", "max", "kl")
+    )
 
-    residual_gradient: bool = setting(True, "the critic also differentiates V(s')", switch)
-    uncorrected_replay: bool = setting(True, "the actor uses no importance weights", switch)
+    residual_gradient: bool = setting(False, "the critic also differentiates V(s')", switch)
+    uncorrected_replay: bool = setting(False, "the actor uses no importance weights", switch)
 
     def __post_init__(self) -> None:
         super().__post_init__()

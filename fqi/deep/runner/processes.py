@@ -94,7 +94,7 @@ def drive(learner: Learner, work: Work, ctx: Context, tracker: Tracker) -> Itera
     """Each advance answers a report of one of the processes. None of them outlives the block."""
 
     def send_weights(process: int) -> None:
-        workers[process].send(weights_of(learner._network_for(process)))
+        workers[process].send((ctx.env_steps, weights_of(learner._network_for(process))))
 
     def advance() -> None:
         _count(report := next(reports), ctx, tracker)
@@ -193,9 +193,11 @@ def _play(work: Work, plan: Plan, process: int, parent: Parent) -> None:
     with closing(envs), seeded_torch(plan.seed("torch"), ctx.device):
         network, player = work.make_network(ctx), Player(envs)
         parent(None)
-        load_weights(network, parent.receive())
+        ctx.env_steps, weights = parent.receive()
+        load_weights(network, weights)
         for content in work.play(ctx, network, player):
             recorded = {name: list(map(float, values)) for name, values in ctx._recorded.items()}
             parent(Report(process, player.steps, player.games, recorded, content))
             player.steps, player.games, ctx._recorded = 0, [], {}
-            load_weights(network, parent.receive())
+            ctx.env_steps, weights = parent.receive()
+            load_weights(network, weights)

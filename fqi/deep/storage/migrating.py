@@ -9,12 +9,17 @@ from typing import Any
 VERSION_1_DISCOUNT = 0.99  # where neither the run nor its MDP stated one
 
 _DQN = {"optimizer_eps": 1e-8, "max_grad_norm": 0.0}
+_ACTOR_CRITIC = {"normalize_returns": False, "anneal": False}
 # For each built-in agent: the settings that were added since, with the values that it had then.
 _ADDED_SETTINGS: dict[str, dict[str, Any]] = {
     "dqn": _DQN,
     "c51": _DQN,
     "qrdqn": _DQN,
     "rainbow": _DQN,
+    "a2c": _ACTOR_CRITIC,
+    "a3c": _ACTOR_CRITIC,
+    "a3c-grad": _ACTOR_CRITIC,
+    "elastic": _ACTOR_CRITIC | {"optimizer": "sgd", "ent_wt": 0.0},
 }
 
 
