@@ -2,7 +2,9 @@
 
     returns_normalized = (returns - returns_random) / (returns_expert - returns_random)
 
-The expert is the policy of Q* at the learner's α, and the optimal policy is that of Q* at α = 0.
+The expert is the policy of Q* at the learner's α. `returns_optimal` is the most that any policy can
+earn within the horizon. It takes the expert's place above where the discount is so short-sighted
+that the policy of Q* gains less than half as much.
 """
 
 import math
@@ -15,24 +17,29 @@ from fqi.mdp import MDP, Table
 
 _TOLERANCE = 1e-10
 _USABLE_ERROR = 1e-8  # of Q*, relative to its size
+_MOST_HALVINGS = 30
 
 
 class Oracle:
     """The exact answers for one MDP and entropy weight.
 
     `q_star` is 0 at forbidden pairs. `caveats` lists what the user should be warned of.
+    `is_short_sighted` says that a normalised return of 1 is `returns_optimal`, not the expert's.
     """
 
     def __init__(self, mdp: MDP, ent_wt: float) -> None:
-        self._mdp, self._ent_wt = mdp, ent_wt
+        self._mdp, self.ent_wt = mdp, ent_wt
         self._scored = np.flatnonzero(mdp.allowed & mdp.reachable[:, None])
         expert = solve_for_q_star(mdp, ent_wt)
-        optimal = solve_for_q_star(mdp, 0) if ent_wt else expert
+        greedy = solve_for_q_star(mdp, 0) if ent_wt else expert
         self.q_star: Table = np.where(mdp.allowed, expert.q, 0)
         self.q_star.flags.writeable = False
         self._expert = dp.expected_return(mdp, expert.policy)
-        self._optimal = dp.expected_return(mdp, optimal.policy)
+        self._greedy = dp.expected_return(mdp, greedy.policy)
+        self._optimal = max(_best_return(mdp), self._greedy, self._expert)  # despite rounding
         self._random = dp.expected_return(mdp, dp.uniform_policy(mdp))
+        self._noise = 1e-12 * max(abs(self._expert), abs(self._random), abs(self._optimal))
+        self.is_short_sighted = self._gains_under_half(self._greedy, of=self._optimal)
         self.caveats: list[str] = []
         self._gain = self._checked_gain()
 
@@ -48,7 +55,7 @@ class Oracle:
         """The exact return of Q's policy, beside its yardsticks. It is nan if Q is not finite."""
         value = math.nan
         if np.isfinite(q).all():
-            value = dp.expected_return(self._mdp, dp.soft_policy(self._mdp, q, self._ent_wt))
+            value = dp.expected_return(self._mdp, dp.soft_policy(self._mdp, q, self.ent_wt))
         return {
             "returns": value,
             "returns_normalized": (value - self._random) / self._gain,
@@ -66,23 +73,47 @@ class Oracle:
             "q_bias": float(self.scored(error).mean()),
         }
 
+    def _gains_under_half(self, returns: float, *, of: float) -> bool:
+        return returns - self._random < (of - self._random) / 2 - self._noise
+
     def _checked_gain(self) -> float:
-        """The expert's gain over the random policy; nan, with a caveat, if there is none."""
-        gain, best_gain = self._expert - self._random, self._optimal - self._random
-        noise = 1e-12 * max(abs(self._expert), abs(self._random), abs(self._optimal))
-        if best_gain > noise and gain < best_gain / 2:
+        """What a normalised return of 1 gains over the random policy; nan if that is nothing."""
+        if self.is_short_sighted:
+            return self._optimal - self._random
+        if self._gains_under_half(self._expert, of=self._greedy):
             self.caveats.append(
-                f"at ent_wt {self._ent_wt} the expert returns {self._expert:.3g}, the optimal "
-                f"policy {self._optimal:.3g} and a random one {self._random:.3g}, so "
+                f"at ent_wt {self.ent_wt} the expert returns {self._expert:.3g}, the optimal "
+                f"policy {self._greedy:.3g} and a random one {self._random:.3g}, so "
                 "normalised returns mislead; try --ent-wt 0"
             )
-        if abs(gain) > noise:
-            return gain
+        if self._expert - self._random > self._noise:
+            return self._expert - self._random
         self.caveats.append(
-            f"the expert and the random policy both return {self._random:.3g}, "
+            f"the expert gains nothing over the random policy's return of {self._random:.3g}, "
             "so returns_normalized is nan"
         )
         return math.nan
+
+
+def harmless_ent_wt(mdp: MDP, *, largest: float) -> float:
+    """The first of `largest`, half of that, and so on, at which Q*'s policy is nearly optimal.
+
+    Its return may differ from the optimal policy's by 1% of what that gains over a random one.
+    """
+    greedy = dp.expected_return(mdp, solve_for_q_star(mdp, 0).policy)
+    gain = abs(greedy - dp.expected_return(mdp, dp.uniform_policy(mdp)))
+    for halvings in range(_MOST_HALVINGS + 1):
+        ent_wt = largest / 2**halvings
+        expert = dp.expected_return(mdp, solve_for_q_star(mdp, ent_wt).policy)
+        if abs(greedy - expert) <= 0.01 * gain + 1e-12 * abs(greedy):
+            break
+    return float(ent_wt)
+
+
+def _best_return(mdp: MDP) -> float:
+    """Backward induction without a discount, whose policy may change from step to step."""
+    q = dp.backup(mdp.replace(discount=1), np.zeros(mdp.rewards.shape), steps=mdp.horizon)
+    return float(mdp.initial @ q.max(axis=1))
 
 
 def solve_for_q_star(mdp: MDP, ent_wt: float) -> dp.Solution:

@@ -72,11 +72,12 @@ def solve_adversary(
     q_init: ArrayLike | None = None,
     *,
     visitation_discount: float = 1.0,
+    tol: float = ADVERSARY_TOLERANCE,
 ) -> Adversary:
     """Find the policy that meets the most error, and its visitation (Fu et al., 2019).
 
     With `error`, (S, A), as the reward, this takes up to H backups from `q_init` (zeros), and
-    stops early once Q changes by less than 1e-5.
+    stops early once Q changes by less than `tol`.
     """
     error = finite_table(mdp, "error", error)
     q = np.zeros_like(error) if q_init is None else finite_table(mdp, "q_init", q_init).copy()
@@ -86,7 +87,7 @@ def solve_adversary(
         q,
         weights,
         ent_wt=NON_NEGATIVE.number("ent_wt", ent_wt),
-        stop_below=ADVERSARY_TOLERANCE,
+        stop_below=NON_NEGATIVE.number("tol", tol),
         visitation_discount=FRACTION.number("visitation_discount", visitation_discount),
     )
     return Adversary(weights=weights, q=q)

@@ -78,6 +78,8 @@ def _make(part: Part) -> MDP:
     mdp = part.call()
     if not isinstance(mdp, MDP):
         raise ValueError(f"env {part.name!r} returned {type(mdp).__name__}, not an fqi.MDP")
+    if part.is_builtin:
+        mdp._set(_in_suite=True)
     return mdp
 
 

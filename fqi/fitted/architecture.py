@@ -52,6 +52,15 @@ class Architecture:
         return parameters
 
 
+def scale_output(parameters: Parameters, scale: float) -> Parameters:
+    """The parameters of a built-in network whose output is `scale` times as large."""
+    last_layer = list(parameters)[-1].partition(".")[0]
+    return {
+        name: scale * array if name.startswith(f"{last_layer}.") else array
+        for name, array in parameters.items()
+    }
+
+
 def parse_architecture(wanted: object) -> Architecture:
     """Read "tabular", "linear" or hidden widths such as "64x64". Anything else is a module."""
     if isinstance(wanted, str):

@@ -7,6 +7,7 @@ import numpy as np
 from fqi.fitted.plan import Plan
 from fqi.fitted.projectors import Monitor, batch_of_tables, make_projector
 from fqi.fitted.projectors.least_squares import LeastSquaresProjector
+from fqi.fitted.projectors.scaled import scaled
 from fqi.mdp import Table
 
 _STEPS, _LEARNING_RATE = 10_000, 5e-3
@@ -39,7 +40,7 @@ def project_q_star(plan: Plan, rng: np.random.Generator) -> Table:
 def _reweighted_least_squares(plan: Plan, rng: np.random.Generator) -> Table:
     """The fixed point of the same weighting. Half steps keep the iteration from oscillating."""
     allowed, q_star = plan.mdp.allowed, plan.oracle.q_star
-    projector = LeastSquaresProjector(plan.mdp, plan.arch, rng)
+    projector = scaled(LeastSquaresProjector(plan.mdp, plan.arch, rng), plan.value_scale)
     projector.fit(batch_of_tables(q_star, allowed.astype(np.float64)), 1, Monitor())
     q = projector.q() * allowed
     for _ in range(30):

@@ -10,9 +10,14 @@ from fqi.registry import Entry, Registry
 
 
 def _entry(
-    location: str, summary: str, *traits: str, alias: str | None = None, **presets: Any
+    location: str,
+    summary: str,
+    *traits: str,
+    alias: str | None = None,
+    revision: int = 1,
+    **presets: Any,
 ) -> Entry:
-    return Entry(f"fqi.fitted.{location}", summary, presets, alias, traits)
+    return Entry(f"fqi.fitted.{location}", summary, presets, alias, traits, revision)
 
 
 SCHEMES = Registry(
@@ -60,10 +65,17 @@ SCHEMES = Registry(
             every=5,
         ),
         "discor": _entry(
-            "discor:DisCor", "less weight where the target has accumulated error", "model"
+            "discor:DisCor",
+            "less weight where the target has accumulated error",
+            "model",
+            revision=2,
         ),
-        "discor_learned": _entry("discor:LearnedDisCor", "the same, with a network for that error"),
-        "discor_oracle": _entry("discor:OracleDisCor", "the same, with |Q - Q*|", "oracle"),
+        "discor_learned": _entry(
+            "discor:LearnedDisCor", "the same, with a network for that error", revision=2
+        ),
+        "discor_oracle": _entry(
+            "discor:OracleDisCor", "the same, with |Q - Q*|", "oracle", revision=2
+        ),
         "afm": _entry("afm:FeatureMatching", "adversarial feature matching", every=5),
     },
 )

@@ -1,5 +1,6 @@
 """What a part of the loop gets to see."""
 
+import dataclasses
 import math
 from functools import cached_property
 from typing import Any
@@ -34,8 +35,9 @@ class Context:
         self._sampler = Sampler(plan.mdp, len(learner.estimators))
         self._kept_step: int | None = None
         self.mdp = plan.mdp
-        self.settings = plan.settings
-        self.ent_wt = plan.settings.ent_wt
+        self.settings = dataclasses.replace(plan.settings, **plan.resolved)
+        self.ent_wt = plan.ent_wt
+        self.value_scale = plan.value_scale
         self.q_star = read_only(plan.oracle.q_star)
         self.logger = logger
         self.rng = random_stream(plan.settings.seed, "wscheme")  # each slot swaps its own in

@@ -3,15 +3,16 @@
     w_k ∝ exp(-γ P^π Δ_{k-1} / τ)
     Δ_k = |Q_k - Y_k| + γ P^π Δ_{k-1}
 
-π is the policy that made the target, and τ follows the mean of Δ over the data.
+π is the policy that made the target, and τ is a moving average of the mean of Δ over the data. It
+moves by `rate` for each gradient step, and starts at the first such mean unless it is given.
 """
 
 import numpy as np
 
 from fqi.checks import FRACTION, POSITIVE
 from fqi.fitted.context import Context
-from fqi.fitted.projectors import Monitor
-from fqi.fitted.projectors.fused import FusedProjector
+from fqi.fitted.projectors import Monitor, Projector
+from fqi.fitted.projectors.scaled import scaled
 from fqi.fitted.side_network import WIDTH, side_network
 from fqi.mdp import Table
 from fqi.mdp.samples import Numbers
@@ -22,22 +23,35 @@ class DisCor:
 
     relative = True
 
-    def __init__(self, temperature: float = 10.0, rate: float = 0.005) -> None:
-        self._temperature = POSITIVE.number("temperature", temperature)
+    def __init__(self, temperature: float | None = None, rate: float = 0.005) -> None:
+        self._temperature = 0.0  # until there is a Δ
+        if temperature is not None:
+            self._temperature = POSITIVE.number("temperature", temperature)
         self._rate = FRACTION.number("rate", rate)
         self._delta: Table | float = 0.0
 
     def __call__(self, ctx: Context) -> Numbers:
         inherited = self._inherited(ctx)
         least = inherited[ctx.mdp.allowed].min() if inherited.ndim == 2 else inherited.min()
-        return np.exp(-np.maximum(inherited - least, 0) / self._temperature)  # type: ignore[no-any-return]
+        temperature = self._temperature or self._mean_delta(ctx)
+        if not temperature:
+            return np.ones_like(inherited)
+        weights: Numbers = np.exp(-np.maximum(inherited - least, 0) / temperature)
+        return weights
 
     def after_projection(self, ctx: Context) -> None:
         self._delta = self._next_delta(ctx)
-        mean = float((ctx.data_distribution * self._delta).sum())
-        self._temperature = max(self._temperature + self._rate * (mean - self._temperature), 1e-12)
+        mean = self._mean_delta(ctx)
+        # A projection in closed form stands for as many steps as one may take.
+        is_solved = ctx.settings.optimizer == "lstsq"
+        steps = ctx.settings.max_project_steps if is_solved else ctx.fit_step
+        kept = (1 - self._rate) ** steps if self._temperature else 0
+        self._temperature = kept * self._temperature + (1 - kept) * mean
         ctx.logger.record_tabular("discor_delta_mean", mean)
         ctx.logger.record_tabular("discor_temperature", self._temperature)
+
+    def _mean_delta(self, ctx: Context) -> float:
+        return float((ctx.data_distribution * self._delta).sum())
 
     def _onward(self, ctx: Context) -> Numbers:
         """γ ⟨π, Δ⟩ in each state."""
@@ -68,7 +82,7 @@ class LearnedDisCor(DisCor):
     With samples it sees only their errors and successors, as an agent without a model would.
     """
 
-    _network: FusedProjector | None = None
+    _network: Projector | None = None
 
     def _inherited(self, ctx: Context) -> Numbers:
         if ctx.samples is None:
@@ -79,7 +93,8 @@ class LearnedDisCor(DisCor):
         if self._network is None:
             arch = ctx._plan.arch
             hidden = (WIDTH, WIDTH) if arch.module else arch.hidden
-            self._network = side_network(ctx, hidden + (hidden[-1:] or (WIDTH,)))
+            network = side_network(ctx, hidden + (hidden[-1:] or (WIDTH,)))
+            self._network = scaled(network, ctx.value_scale)
         batch = ctx.batch._replace(target=np.abs(ctx.batch_error) + self._inherited(ctx))
         self._network.fit(batch, ctx.settings.max_project_steps, Monitor())
         return self._network.q().clip(0, None)

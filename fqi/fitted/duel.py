@@ -7,7 +7,6 @@ the adversary itself. Where no other part could look in between, the two kernels
 import numpy as np
 
 from fqi import _core
-from fqi.dp.operators import ADVERSARY_TOLERANCE
 from fqi.fitted.context import Context
 from fqi.fitted.feed import Data
 from fqi.fitted.parts import Parts
@@ -45,7 +44,7 @@ def fight(ctx: Context, parts: Parts, data: Data, weight: Numbers, monitor: Moni
             break
         error = network.q()
         if not _core.duel.pay(
-            error.ravel(), data.pair, batch.target, settings.max_q, adversary.exponent
+            error.ravel(), data.pair, batch.target, ctx._plan.max_q, adversary.exponent
         ):
             break
         visitation = np.empty_like(error)
@@ -53,8 +52,8 @@ def fight(ctx: Context, parts: Parts, data: Data, weight: Numbers, monitor: Moni
             error,
             adversary.q,
             visitation,
-            ent_wt=settings.ent_wt,
-            stop_below=ADVERSARY_TOLERANCE,
+            ent_wt=ctx.ent_wt,
+            stop_below=adversary.tolerance(ctx),
             visitation_discount=settings.visitation_discount,
             threads=ctx._plan.threads,
         )

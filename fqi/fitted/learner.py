@@ -1,6 +1,5 @@
 """The networks of a run, as one: Q is their mean. Only operators like double Q ask for several."""
 
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
@@ -21,7 +20,7 @@ class Learner:
 
     def __init__(self, plan: Plan, estimators: Sequence[Projector]) -> None:
         self.estimators = estimators
-        self._allowed, self._max_q = plan.mdp.allowed, plan.settings.max_q
+        self._allowed, self._max_q = plan.mdp.allowed, plan.max_q
 
     @cached_property
     def tables(self) -> list[Table]:
@@ -61,13 +60,9 @@ def mean_table(tables: Sequence[Table]) -> Table:
 def make_learner(plan: Plan, parts: Parts) -> Iterator[Learner]:
     """Fresh networks. The first is the same whatever the operator."""
     rng, count = random_stream(plan.settings.seed, "network"), parts.operator.options["estimators"]
+    made: list[Projector] = []
     with ExitStack() as stack:
-        made = [stack.enter_context(make_projector(plan, rng, parts.loss)) for _ in range(count)]
-        learner = Learner(plan, made)
-        if count > 1 and plan.arch.module and (learner.tables[0] == learner.tables[1]).all():
-            warnings.warn(
-                f"arch {plan.arch.name!r} gives {plan.operator.name!r} identical networks; "
-                "pass a function or class that draws new weights",
-                stacklevel=1,
-            )
-        yield learner
+        for _ in range(count):
+            first = made[0].parameters() if made and plan.arch.module else None
+            made.append(stack.enter_context(make_projector(plan, rng, parts.loss, unlike=first)))
+        yield Learner(plan, made)

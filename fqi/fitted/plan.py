@@ -13,20 +13,31 @@ from fqi.fitted.architecture import Architecture, parse_architecture
 from fqi.fitted.catalog import DATA, DIAGNOSTICS, LOSSES, OPERATORS, SCHEMES, STOPS
 from fqi.fitted.projectors import choose_backend
 from fqi.fitted.settings import Settings
+from fqi.fitted.snapshots import check_snapshot_size
 from fqi.mdp import MDP
 from fqi.mdp.samples import Samples
-from fqi.oracle import Oracle
+from fqi.oracle import Oracle, harmless_ent_wt
 from fqi.registry import Part
 
 Cache = dict[tuple[Any, ...], Any]
 
+_SUITE_ENT_WT = 0.1  # that of Fu et al. (2019), which suits rewards of about 1
+_MAX_Q = 1e5  # in units of value_scale
+
 
 @dataclass(frozen=True)
 class Plan:
-    """What a run needs. It holds none of a run's state."""
+    """What a run needs. It holds none of a run's state.
+
+    `settings` are as they were given, and `resolved` has the values of those that may be None.
+    """
 
     settings: Settings
+    source_mdp: MDP  # with its own features
     mdp: MDP
+    ent_wt: float
+    value_scale: float
+    max_q: float
     oracle: Oracle
     arch: Architecture
     backend: str
@@ -38,6 +49,17 @@ class Plan:
     stop: Part
     diagnostics: tuple[Part, ...]
     threads: int = 1  # of the fused projector and its duel, where they change no bit
+
+    @property
+    def resolved(self) -> dict[str, Any]:
+        """The values of the settings that fqi chooses unless they are given."""
+        return {
+            "ent_wt": self.ent_wt,
+            "discount": self.mdp.discount,
+            "horizon": self.mdp.horizon,
+            "value_scale": self.value_scale,
+            "max_q": self.max_q,
+        }
 
     @property
     def parts(self) -> list[Part]:
@@ -54,12 +76,14 @@ def make_plan(settings: Settings, cache: Cache | None = None) -> Plan:
     scheme, stop = SCHEMES.resolve(settings.wscheme), STOPS.resolve(settings.stop)
     diagnostics = tuple(map(DIAGNOSTICS.resolve, settings.diagnostic or ()))  # type: ignore[arg-type]
     backend = choose_backend(settings, arch, loss)
-    if operator.has("entropy") and not settings.ent_wt:
+    if operator.has("entropy") and settings.ent_wt == 0:
         raise ValueError(
             f"operator {operator.name!r} takes the log of a policy, so it needs ent_wt above 0"
         )
 
-    mdp, oracle = _solved_env(settings, features, cache)
+    source_mdp, mdp = _load_env(settings, features, cache)
+    check_snapshot_size(settings.iterations, settings.snapshot_every, mdp.rewards.size)
+    oracle = _solve_env(settings, source_mdp, cache, needs_entropy=operator.has("entropy"))
     arch.widths(mdp)  # refuses a network that is too large
     data = _data(settings, mdp, cache)
     if settings.n_steps > 1 and not data.has("exact"):
@@ -67,14 +91,20 @@ def make_plan(settings: Settings, cache: Cache | None = None) -> Plan:
             f"n_steps {settings.n_steps} needs data 'exact': "
             f"a sample of {data.name!r} holds a single transition"
         )
-    if (size := np.abs(oracle.q_star).max()) > settings.max_q:
+    value_scale = settings.value_scale or _value_scale(mdp, oracle.ent_wt)
+    size = float(np.abs(oracle.q_star).max())
+    max_q = settings.max_q or max(_MAX_Q * value_scale, 10 * size)
+    if size > max_q:
         warnings.warn(
-            f"Q* reaches {size:.3g}, but Q is clipped to {settings.max_q:g}; raise --max-q",
-            stacklevel=3,
+            f"Q* reaches {size:.3g}, but Q is clipped to {max_q:g}; raise --max-q", stacklevel=3
         )
     return Plan(
         settings,
+        source_mdp,
         mdp,
+        oracle.ent_wt,
+        value_scale,
+        max_q,
         oracle,
         arch,
         backend,
@@ -88,22 +118,47 @@ def make_plan(settings: Settings, cache: Cache | None = None) -> Plan:
     )
 
 
-def _solved_env(settings: Settings, features: Part, cache: Cache) -> tuple[MDP, Oracle]:
+def _load_env(settings: Settings, features: Part, cache: Cache) -> tuple[MDP, MDP]:
+    """The MDP with its own features, and with those of the run."""
     env = settings.env if isinstance(settings.env, str) else id(settings.env)
-    key = env, settings.discount, settings.horizon, settings.ent_wt, features.name
+    key = env, settings.discount, settings.horizon
     if key not in cache:
-        mdp = load_mdp(
-            settings.env, settings.discount, settings.horizon, features=settings.features
-        )
-        prefix = f"{env}: " if isinstance(env, str) else ""
+        cache[key] = load_mdp(settings.env, settings.discount, settings.horizon)
+    source_mdp = cache[key]
+    if (source_mdp, features.name) not in cache:
+        cache[source_mdp, features.name] = load_mdp(source_mdp, features=settings.features)
+    return source_mdp, cache[source_mdp, features.name]
+
+
+def _solve_env(settings: Settings, mdp: MDP, cache: Cache, *, needs_entropy: bool) -> Oracle:
+    """Q* at the given entropy weight, or else at one that leaves its policy near the optimum."""
+    key = mdp, settings.ent_wt, needs_entropy and settings.ent_wt is None
+    if key not in cache:
+        prefix = f"{settings.env}: " if isinstance(settings.env, str) else ""
         try:
-            oracle = Oracle(mdp, settings.ent_wt)
+            if settings.ent_wt is not None:
+                ent_wt = settings.ent_wt
+            elif mdp._in_suite:
+                ent_wt = _SUITE_ENT_WT
+            elif needs_entropy:
+                ent_wt = harmless_ent_wt(mdp, largest=_SUITE_ENT_WT * _value_scale(mdp, 0))
+            else:
+                ent_wt = 0.0
+            cache[key] = Oracle(mdp, ent_wt)
         except ValueError as error:
             raise ValueError(f"{prefix}{error}") from None
-        for caveat in oracle.caveats:
+        for caveat in cache[key].caveats:
             warnings.warn(prefix + caveat, stacklevel=4)
-        cache[key] = mdp, oracle
-    return cache[key]  # type: ignore[no-any-return]
+    oracle: Oracle = cache[key]
+    return oracle
+
+
+def _value_scale(mdp: MDP, ent_wt: float) -> float:
+    """About the most that a backup adds to Q. It never looks at Q*."""
+    if mdp._in_suite:
+        return 1.0
+    largest_reward = float(np.abs(mdp.rewards[mdp.allowed]).max())
+    return max(largest_reward, ent_wt) or 1.0
 
 
 def _data(settings: Settings, mdp: MDP, cache: Cache) -> Part:

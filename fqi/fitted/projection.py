@@ -93,7 +93,8 @@ class Projection:
             self._take_steps(self._steps_to_next_pause(), monitors)
         ctx._learner.changed()
         ctx.fit_step = max(monitor.steps for monitor in monitors)
-        ctx.loss = sum(monitor.loss for monitor in monitors) / len(monitors)
+        mean_loss = sum(monitor.loss for monitor in monitors) / len(monitors)
+        ctx.loss = mean_loss * ctx.value_scale**2
 
     def _take_steps(self, steps: int, monitors: list[Monitor]) -> None:
         ctx, data = self._ctx, self.data

@@ -14,6 +14,7 @@ from fqi.mdp.samples import Samples
 NameOrObject = str | Callable[..., Any]
 
 _MIN_PROJECT_STEPS = 10
+_N_STEPS = Interval(1, 10_000)
 SAMPLE_COUNTS = Interval(1, 10**7)
 
 
@@ -31,15 +32,15 @@ def _several(name: str, value: object) -> tuple[object, ...] | None:
 class Settings:
     """The settings of one run of fitted Q-iteration. docs/sweeps.md describes each."""
 
-    # A run's folder is named after the settings that differ from these defaults. Changing a
-    # default would therefore give an old folder a new meaning.
     env: Source = setting("grid16randomobs", "a suite name, a file, gym:ID or my.py:make")
     wscheme: NameOrObject = setting("none", "the weighting scheme: see `fqi list`")
     arch: NameOrObject = setting("64x64", "hidden widths, tabular, linear or my.py:Net")
     features: NameOrObject = setting("own", "the MDP's own, onehot, random, smooth or my.py:f")
     seed: int = setting(0, "seeds everything but the env and its features", SEEDS.integer)
     iterations: int = setting(300, "backups, each followed by a projection", COUNT.integer)
-    ent_wt: float = setting(0.1, "the entropy weight; 0 gives the hard max", NON_NEGATIVE.number)
+    ent_wt: float | None = setting(
+        None, "the entropy weight; by default 0.1 in the suite, and else 0", NON_NEGATIVE.number
+    )
     discount: float | None = setting(None, "by default the MDP's own, else 0.95", DISCOUNTS.number)
     horizon: int | None = setting(None, "by default the MDP's own, else 100", HORIZONS.integer)
 
@@ -54,11 +55,18 @@ class Settings:
     )
 
     operator: NameOrObject = setting("bellman", "bellman, munchausen, double or my.py:f")
-    n_steps: int = setting(1, "backups in each target", COUNT.integer)
+    n_steps: int = setting(1, "backups in each target", _N_STEPS.integer)
     smooth_target_tau: float = setting(
         1.0, "the target becomes tau * target + (1 - tau) * Q", Interval(0, 1, True).number
     )
-    max_q: float = setting(1e5, "Q is clipped to plus or minus this", POSITIVE.number)
+    value_scale: float | None = setting(
+        None,
+        "the unit of the network's output; by default 1 in the suite, and else the largest reward",
+        POSITIVE.number,
+    )
+    max_q: float | None = setting(
+        None, "Q is clipped to plus or minus this; by default far beyond Q*", POSITIVE.number
+    )
     visitation_discount: float = setting(
         1.0, "step t of an episode counts this to the power t in the weights", FRACTION.number
     )

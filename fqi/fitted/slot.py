@@ -26,7 +26,6 @@ class Slot:
     """
 
     def __init__(self, part: Part, rng: np.random.Generator, defaults: Mapping[str, Any]) -> None:
-        is_named = isinstance(part.source, str)
         part = _without_partial(part, defaults)
         self._loaded = part.load()
         declared = optional_parameters(self._loaded)
@@ -34,8 +33,7 @@ class Slot:
         for_the_loop = defaults.keys() - declared.keys()
         its_own = {key: x for key, x in part.arguments.items() if key not in for_the_loop}
         self._part, self._rng = dataclasses.replace(part, arguments=its_own), rng
-        # An object in a module would otherwise carry its state to the worker's next run.
-        self.instance = self._copy() if is_named else self._part.build()
+        self.instance = self._copy()  # or an object would carry its state into the next run
         with self.blamed():
             if not callable(self.instance):
                 raise ValueError("the class has no __call__ method")
@@ -43,6 +41,11 @@ class Slot:
             for name, default in defaults.items():
                 own = getattr(self.instance, name, declared.get(name, default))
                 self.options[name] = _checked(name, part.arguments.get(name, own))
+
+    @property
+    def kind(self) -> str:
+        """The name of its setting."""
+        return self._part.kind
 
     def renew(self) -> None:
         """Start again from the part as it was given."""
@@ -80,8 +83,11 @@ class Slot:
 
     def _copy(self) -> Any:
         """A class is built, a function stays itself, and any other object is copied."""
-        with self.blamed():
+        try:
             source = copy.deepcopy(self._loaded)
+        except Exception as error:
+            problem = f"each run needs a copy of it ({error}); pass its class or a function"
+            raise self._part.failure(ValueError(problem)) from error
         return dataclasses.replace(self._part, source=source).build()
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from fqi import dp
 from fqi.checks import unknown_name
+from fqi.dp.operators import ADVERSARY_TOLERANCE
 from fqi.fitted.context import Context
 from fqi.fitted.settings import SAMPLE_COUNTS
 from fqi.mdp import Table
@@ -75,5 +76,6 @@ def _sampling_policy(ctx: Context, name: str) -> Table:
     """The adversary starts cold, and is paid |Q - Y|^0.5, as in Fu et al. (2019)."""
     if name == "adversarial":
         error = np.abs(ctx.q - ctx.target) ** 0.5
-        return ctx.policy(dp.solve_adversary(ctx.mdp, error, ctx.ent_wt).q)
+        tol = ADVERSARY_TOLERANCE * ctx.value_scale**0.5
+        return ctx.policy(dp.solve_adversary(ctx.mdp, error, ctx.ent_wt, tol=tol).q)
     return ctx.policy({"pi": ctx.q, "pi*": ctx.q_star, "random": np.zeros_like(ctx.q)}[name])

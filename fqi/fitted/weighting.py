@@ -10,6 +10,7 @@ import numpy as np
 
 from fqi import dp
 from fqi.checks import COUNT, POSITIVE
+from fqi.dp.operators import ADVERSARY_TOLERANCE
 from fqi.fitted.context import Context
 from fqi.mdp import Table
 from fqi.mdp.samples import Numbers
@@ -78,11 +79,16 @@ class Adversary:
             ctx.ent_wt,
             q_init=self.q,
             visitation_discount=ctx.settings.visitation_discount,
+            tol=self.tolerance(ctx),
         )
         self.q = adversary.q
         if not ctx.fit_step:
             self.answer = np.zeros_like(self.q)
         return self.respond(adversary.weights)
+
+    def tolerance(self, ctx: Context) -> float:
+        """The change in its Q at which the adversary stops, in the units of what it is paid."""
+        return float(ADVERSARY_TOLERANCE * ctx.value_scale**self.exponent)
 
     def respond(self, visitation: Table) -> Table:
         self.answer = visitation

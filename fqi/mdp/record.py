@@ -52,6 +52,7 @@ class MDP:
     _transitions: Transitions
     _outcomes: Outcomes | None  # None where each pair always pays the same
     _stated: dict[str, float]  # the discount and the horizon, where they are not mere defaults
+    _in_suite = False  # the suite keeps the entropy weight and the units of Fu et al. (2019)
 
     def __init__(
         self,

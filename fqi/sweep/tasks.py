@@ -1,15 +1,18 @@
 """What a job does in its folder. The job itself looks after the lock, the status and failures."""
 
+import zipfile
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
 from fqi.files import replacing
 from fqi.fitted.plan import Plan
 from fqi.fitted.running import execute
+from fqi.fitted.snapshots import SnapshotFiles
 from fqi.logger import DEBUG_FILE, PROGRESS_FILE, Logger, Row
 from fqi.run_folder import ARRAYS_FILE
 
@@ -70,8 +73,12 @@ class FittedTask:
     def run(self, folder: Path, on_row: Callable[[Row], None], *, rerun: bool, cores: int) -> str:
         for name in (PROGRESS_FILE, DEBUG_FILE, ARRAYS_FILE):
             (folder / name).unlink(missing_ok=True)
-        result = execute(replace(self.plan, threads=cores), Logger(folder), on_row)
-        arrays: dict[str, Any] = result._arrays()
-        with replacing(folder / ARRAYS_FILE) as file:
-            np.savez(file, **arrays)
+        plan = replace(self.plan, threads=cores)
+        with closing(SnapshotFiles(folder, plan.mdp.rewards.shape)) as snapshots:
+            result = execute(plan, Logger(folder), on_row=on_row, on_snapshot=snapshots.add)
+            with replacing(folder / ARRAYS_FILE) as file, zipfile.ZipFile(file, "w") as archive:
+                for name, array in result._arrays().items():
+                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                        np.save(member, array)
+                snapshots.move_into(archive)
         return result.status

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fqi.fitted.architecture import Architecture
+from fqi.fitted.architecture import Architecture, Parameters
 from fqi.fitted.projectors.base import Projector
 from fqi.fitted.projectors.fused import FusedProjector
 from fqi.fitted.projectors.least_squares import LeastSquaresProjector
+from fqi.fitted.projectors.scaled import scaled
 from fqi.fitted.settings import Settings
 from fqi.fitted.slot import Slot
 from fqi.registry import Part
@@ -49,19 +50,30 @@ def is_squared_error(loss: Part) -> bool:
 
 @contextmanager
 def make_projector(
-    plan: "Plan", rng: np.random.Generator, loss: Slot | None = None
+    plan: "Plan",
+    rng: np.random.Generator,
+    loss: Slot | None = None,
+    *,
+    unlike: Parameters | None = None,
 ) -> Iterator[Projector]:
-    """A freshly initialised projector. Torch is imported only if it is the backend."""
-    mdp, arch, settings = plan.mdp, plan.arch, plan.settings
+    """A freshly initialised projector. Torch is imported only if it is the backend.
+
+    A user's module never starts from the parameters `unlike`, which are another estimator's.
+    """
+    mdp, arch, settings, scale = plan.mdp, plan.arch, plan.settings, plan.value_scale
     if plan.backend == "numpy":
-        yield LeastSquaresProjector(mdp, arch, rng)
+        yield scaled(LeastSquaresProjector(mdp, arch, rng), scale)
     elif plan.backend == "fused":
-        yield FusedProjector(
+        network = FusedProjector(
             mdp, arch, rng, optimizer=settings.optimizer, lr=settings.lr, threads=plan.threads
         )
+        yield scaled(network, scale)
     else:
         from fqi.devices import using_threads
         from fqi.fitted.projectors.reference import TorchProjector
 
         with using_threads(1):
-            yield TorchProjector(mdp, arch, rng, settings, loss)
+            reference = TorchProjector(mdp, arch, rng, settings, loss, value_scale=scale)
+            if unlike is not None:
+                reference.move_away_from(unlike)
+            yield scaled(reference, scale)

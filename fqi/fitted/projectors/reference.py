@@ -27,7 +27,8 @@ _ONE_HOT_ENTRIES = 2**22  # the most that a user's module is given at once
 class TorchProjector:
     """A module that maps (B, D) features to (B, A) values, with Adam or SGD.
 
-    Without a `loss`, it is the squared error.
+    Without a `loss`, it is the squared error. The module's outputs and the targets are in units of
+    `value_scale`, and a loss is given them in the MDP's own.
     """
 
     def __init__(
@@ -37,9 +38,12 @@ class TorchProjector:
         rng: np.random.Generator,
         settings: Settings,
         loss: Slot | None = None,
+        *,
+        value_scale: float = 1.0,
     ) -> None:
         self._arch, self._device = arch, checked_device(settings.device)
         self._loss = None if loss is None else checked_loss(loss)
+        self._scale = value_scale
         self._shape = mdp.num_states, mdp.num_actions
         self._features = arch.features(mdp)
         one_hot = self._features is None
@@ -74,6 +78,17 @@ class TorchProjector:
                 monitor.record(total)
                 if monitor.stopped:
                     break
+
+    def move_away_from(self, other: Parameters) -> None:
+        """If the module was handed over with these very parameters, add a fresh draw to each."""
+        ours = self.parameters()
+        if not all(np.array_equal(array, other.get(name, ())) for name, array in ours.items()):
+            return
+        with torch.no_grad(), self._own_randomness():
+            for parameter in self.module.parameters():
+                if parameter.requires_grad and parameter.numel():
+                    fan_in = parameter[0].numel() if parameter.ndim > 1 else parameter.numel()
+                    parameter += torch.empty_like(parameter).uniform_(-1, 1) / fan_in**0.5
 
     def save(self) -> None:
         self._saved = copy.deepcopy((self.module.state_dict(), self._optimizer.state_dict()))
@@ -138,7 +153,8 @@ class TorchProjector:
             per_sample = losses.mse(q[row, a], y)
         else:
             allowed_q = q.masked_fill(self._forbidden[states], -torch.inf)
-            per_sample = self._loss(q[row, a], y.clone(), allowed_q[row])
+            scale = self._scale
+            per_sample = self._loss(scale * q[row, a], scale * y, scale * allowed_q[row]) / scale**2
         loss = (w * per_sample).sum()
         loss.backward()  # type: ignore[no-untyped-call]
         return loss.item()
@@ -166,13 +182,12 @@ class TorchProjector:
 
 
 def _users_module(part: Part, num_features: int, num_actions: int) -> nn.Module:
+    """A copy, since even a function may hand the same module to every run."""
     found = part.load()
-    if isinstance(found, nn.Module):
-        return copy.deepcopy(found)
-    module = part.call(num_features, num_actions)
+    module = found if isinstance(found, nn.Module) else part.call(num_features, num_actions)
     if not isinstance(module, nn.Module):
         raise ValueError(f"arch {part.name!r} returned {type(module).__name__}, not an nn.Module")
-    return module
+    return module if isinstance(found, type) else copy.deepcopy(module)
 
 
 def _joined(chunks: list[Tensor]) -> NDArray[np.float64]:
