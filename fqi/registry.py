@@ -13,7 +13,8 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
@@ -21,8 +22,10 @@ from typing import Any
 
 from fqi.checks import unknown_name
 from fqi.files import expand_home
+from fqi.user_modules import UserModule, find_user_modules, imported_names, importing
 
 _CALL = re.compile(r"(?P<name>.+?:[\w.]+|[^()]+?)\s*(?P<arguments>\(.*\))", re.DOTALL)
+_PLUGIN_PREFIX = "fqi_plugin_"
 
 
 @dataclass(frozen=True)
@@ -52,9 +55,10 @@ class SourceFile:
         except OSError as error:
             raise ValueError(f"{kind} file {name}: {error.strerror}") from None
 
-    def run(self) -> ModuleType:
-        """Import the file, once for each version of its content."""
-        name = "fqi_plugin_" + hashlib.sha256(bytes(self.path) + self.code).hexdigest()[:16]
+    def run(self, imports: Mapping[str, UserModule]) -> ModuleType:
+        """Import the file, once for each version of it and of the modules that it imports."""
+        contents = [bytes(self.path), self.code, *(module.code for module in imports.values())]
+        name = _PLUGIN_PREFIX + hashlib.sha256(b"\0".join(contents)).hexdigest()[:16]
         if name not in sys.modules:
             if str(self.path.parent) not in sys.path:
                 sys.path.append(str(self.path.parent))  # so that it can import its neighbours
@@ -79,6 +83,7 @@ class Part:
     file: SourceFile | None = None  # for file.py:attr
     traits: tuple[str, ...] | None = None  # known for a built-in only
     revision: int = 1
+    imports: Mapping[str, UserModule] = field(default_factory=dict)  # from the user's folders
 
     @property
     def is_builtin(self) -> bool:
@@ -94,7 +99,10 @@ class Part:
             return self.source
         module, _, attribute = self.source.rpartition(":")
         try:
-            found: Any = self.file.run() if self.file else importlib.import_module(module)
+            with importing(self.imports):
+                found: Any = (
+                    self.file.run(self.imports) if self.file else importlib.import_module(module)
+                )
         except (Exception, SystemExit) as error:
             raise self.failure(error) from error
         for step in attribute.split("."):
@@ -106,6 +114,21 @@ class Part:
         if not callable(found):
             raise ValueError(f"{self.kind} {self.name!r} is not a function or a class")
         return found  # type: ignore[no-any-return]
+
+    def code(self) -> bytes:
+        """The content of its file, or of its module's if that is an installed one."""
+        if self.file:
+            return self.file.code
+        module = sys.modules.get(getattr(self.load(), "__module__", ""))
+        path = getattr(module, "__file__", None)
+        return Path(path).read_bytes() if path and not self.imports else b""
+
+    def loaded_modules(self) -> dict[str, UserModule]:
+        """Its `imports`, and any that can be found only once its code has added to sys.path."""
+        if self.file is None:
+            return dict(self.imports)
+        self.load()
+        return _imports_of(self.file) | dict(self.imports)
 
     def call(self, *positional: object) -> Any:
         """Call the part with its arguments, for the thing that it makes."""
@@ -142,6 +165,29 @@ class Part:
                     known = dict.fromkeys([*optional_parameters(function), *also])
                     raise self.failure(unknown_name("argument", key, known))
         return function
+
+
+@contextmanager
+def fresh_plugins(parts: Iterable[Part]) -> Iterator[None]:
+    """For one of a worker's runs. What plugins keep in their files' globals ends with the block."""
+    imports: dict[str, UserModule] = {}
+    beside = []
+    for part in parts:
+        imports |= part.imports
+        for name, module in part.imports.items():
+            if part.file and module.is_python_in(part.file.path.parent):
+                beside.append(name)
+    try:
+        with importing(imports):
+            yield
+    finally:
+        for name in list(sys.modules):
+            if name.startswith(_PLUGIN_PREFIX) or name in beside:
+                del sys.modules[name]
+
+
+def _imports_of(file: SourceFile) -> dict[str, UserModule]:
+    return find_user_modules(imported_names(file.code), file.path.parent)
 
 
 def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
@@ -188,10 +234,10 @@ class Registry:
                 revision=entry.revision,
             )
         if ":" in name:
-            return Part(self.kind, spelled, name, arguments, self._read(name.rpartition(":")[0]))
+            return self._plugin(spelled, name, arguments)
         installed = self.entry_points()
         if name in installed:
-            return Part(self.kind, spelled, installed[name], arguments)
+            return self._plugin(spelled, installed[name], arguments)
         if name.endswith(".py"):
             raise ValueError(f"{self.kind} {name!r}: name something in the file, as {name}:NAME")
         raise unknown_name(self.kind, name, [*self.builtins, *aliases, *installed])
@@ -202,8 +248,13 @@ class Registry:
 
         return {point.name: point.value for point in entry_points(group=self.group)}
 
-    def _read(self, module: str) -> SourceFile | None:
-        return SourceFile.read(self.kind, module) if module.endswith(".py") else None
+    def _plugin(self, name: str, location: str, arguments: Mapping[str, Any]) -> Part:
+        module = location.rpartition(":")[0]
+        if module.endswith(".py"):
+            file = SourceFile.read(self.kind, module)
+            return Part(self.kind, name, location, arguments, file, imports=_imports_of(file))
+        module = module.removeprefix("gym:")  # as in gym:my_module:MyEnv-v0
+        return Part(self.kind, name, location, arguments, imports=find_user_modules([module], None))
 
     def parse(self, text: str) -> tuple[str, dict[str, Any]]:
         """The bare name, and its arguments."""

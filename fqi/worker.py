@@ -35,6 +35,9 @@ class Worker:
     """The parent's end. The worker sends None for work, the work's messages, then its answer."""
 
     def __init__(self) -> None:
+        environment = os.environ | _ONE_THREAD | {"PYTHONPATH": os.pathsep.join(sys.path)}
+        # Dask sets this for its workers. It makes malloc hand back every large array that is freed.
+        environment.pop("MALLOC_TRIM_THRESHOLD_", None)
         self.pipe, theirs = Pipe()
         with theirs:
             self._process = subprocess.Popen(
@@ -42,7 +45,7 @@ class Worker:
                 stdin=subprocess.PIPE,
                 pass_fds=[theirs.fileno()],
                 process_group=0,
-                env=os.environ | _ONE_THREAD | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                env=environment,
             )
 
     def send(self, message: object) -> None:

@@ -41,7 +41,7 @@ def test_nothing_to_learn_gives_nan_and_one_warning():
 def test_entropy_that_pays_for_never_finishing_is_pointed_out():
     mdp = from_rows([(0, 0, 0, 1), (0, 1, 0, 1), (0, 2, -1, 1)], [[0, 0, 0.1]], horizon=2)
     with pytest.warns(UserWarning, match="try --ent-wt 0") as caught:
-        fqi.run(fqi.Settings(env=mdp, iterations=3))
+        fqi.run(fqi.Settings(env=mdp, iterations=3, ent_wt=0.1))
     assert len(caught) == 1
 
 

@@ -1,6 +1,7 @@
-"""A run folder of format 1 goes through every reader, and a newer one is refused untouched.
+"""A run folder of each format goes through every reader, and a newer one is refused untouched.
 
-tests/samples/run_v1 is what SWEEP wrote for the first release. Never write it again.
+tests/samples/run_v1 is what SWEEP wrote for the first release, and run_v2 for the second. Never
+write them again.
 """
 
 import json
@@ -36,10 +37,11 @@ def contents(folder):
 
 
 def test_a_sweep_still_writes_all_of_it():
-    assert main(f"{SWEEP} --out today".split()) == 0
-    today = Path("today", RUN.name)
+    assert main(f"{SWEEP} --ent-wt 0.1 --out today".split()) == 0
+    (today,) = Path("today").glob("corridor*")
     assert {path.name for path in RUN.iterdir()} <= {path.name for path in today.iterdir()}
     then, now = (json.loads((run / "params.json").read_text()) for run in (RUN, today))
+    del then["env_digest"]  # which was of the file's bytes
     assert then.items() <= now.items()
     then, now = (json.loads((run / "result.json").read_text()) for run in (RUN, today))
     assert {key: type(now.get(key)) for key in then} == {key: type(then[key]) for key in then}
@@ -84,15 +86,15 @@ def test_status_plot_and_report(capsys):
     assert f"<td>corridor.txt</td><td>none</td><td>1</td><td>{score:.2f}</td>" in page
 
 
-def test_a_sweep_skips_it_and_sums_it_up(capsys):
+def test_a_sweep_keeps_it_beside_the_run_of_todays_defaults():
     before = contents(RUN)
     assert main(SWEEP.split()) == 0
-    assert "Skipping 1 finished run" in capsys.readouterr().out
     assert contents(RUN) == before
-    assert list(pd.read_csv("runs/summary.csv").run) == [RUN.name]
+    summary = pd.read_csv("runs/summary.csv").set_index("run")
+    assert (summary.ent_wt[RUN.name], sorted(summary.ent_wt)) == (0.1, [0, 0.1])
 
 
-@pytest.mark.parametrize("command", [SWEEP, f"{SWEEP} --rerun", "status", "plot", "report"])
+@pytest.mark.parametrize("command", ["status", "plot", "report"])
 @pytest.mark.parametrize(
     ("version", "message"), [(3, "version 3; upgrade fqi"), ("2.0", "must be a whole number")]
 )
@@ -108,3 +110,23 @@ def test_another_format_is_refused_and_left_as_it_is(command, version, message, 
     for read in (fqi.load_results, analysis.draw_grid):
         with pytest.raises(ValueError, match=message):
             read(RUN)
+
+
+@pytest.mark.parametrize("rerun", ["", "--rerun"])
+def test_a_sweep_stops_before_a_run_of_a_newer_format(rerun, capsys):
+    shutil.copytree(SAMPLES / "run_v2", newer := Path("runs/newer-0123456789"))
+    (newer / "result.json").write_text(json.dumps({"format_version": 3}))
+    before = contents(Path())
+    assert main(f"{SWEEP} {rerun}".split()) == 2
+    assert "version 3; upgrade fqi" in capsys.readouterr().err
+    assert contents(Path()) == before
+
+
+def test_version_2_is_read_and_reused(capsys):
+    shutil.copytree(SAMPLES / "run_v2", "second/run-0123456789")
+    results = fqi.load_results("second")
+    assert results[["status", "ent_wt", "step"]].to_numpy().tolist() == [
+        ["finished", 0, step] for step in (0, 1)
+    ]
+    assert main(f"{SWEEP} --out second".split()) == 0
+    assert "Skipping 1 finished run" in capsys.readouterr().out

@@ -80,6 +80,7 @@ class Counting:
     crashes: bool = False
     ballast_bytes: int = 0
     backend, device, packages = "numpy", "cpu", ()
+    parts = ()
 
     def position(self, row):
         return row["count"]
@@ -91,6 +92,7 @@ class Counting:
         earlier = checkpoint.read_text() if start else ""
         (folder / "ballast").write_bytes(bytes(self.ballast_bytes))
         (folder / "unfinished").touch()
+        (folder / "progress.csv").touch()
         for count in range(start + 1, self.length + 1):
             checkpoint.write_text(earlier + f"from{start} " * (count - start))
             on_row({"count": count, "cores": cores})

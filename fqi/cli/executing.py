@@ -5,30 +5,35 @@ import sys
 import tempfile
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
+import fqi
 from fqi.cli.options import Options
 from fqi.logger import Row, format_row
 from fqi.progress_bar import progress_bar
-from fqi.run_folder import DONE, STATUSES, read_result
+from fqi.run_folder import DAMAGED, DONE, STATUSES
 from fqi.sweep import Job, Outcome, run_jobs, source_digest
+from fqi.sweep.grid import check_devices
 from fqi.sweep.job import Report
-from fqi.sweep.locks import is_running
+from fqi.sweep.locks import check_locks, is_running
 from fqi.sweep.signals import handling
 
 
 def execute(jobs: Sequence[Job], options: Options) -> int:
     """Make the runs that are missing, and return the exit code. A full disk raises an OSError."""
-    if not options.dry_run:
-        _check_writable(options.out)
     ours = options.shard.select(jobs) if options.shard else jobs
-    results = [read_result(job.folder) for job in ours]
+    results = [job.recorded_result() for job in ours]
     done = [not options.rerun and result["status"] in DONE for result in results]
     pending = [job for job, skip in zip(ours, done, strict=True) if not skip]
     skipped = [result for result, skip in zip(results, done, strict=True) if skip]
+    if not options.scheduler:
+        check_devices(pending)
+    if not options.dry_run:
+        _check_writable(options.out)
+        check_locks(options.out)
 
     print(_headline(jobs, len(pending), options), flush=True)
     if options.shard:
@@ -38,8 +43,13 @@ def execute(jobs: Sequence[Job], options: Options) -> int:
         print(f"Would make {_plural(len(pending), 'run')}")
     elif skipped:
         print(f"Skipping {_plural(len(skipped), 'finished run')}; --rerun redoes them", flush=True)
-    if stale := sum(result.get("source_digest") != source_digest() for result in skipped):
-        warnings.warn(f"another version of fqi's code made {stale} of them", stacklevel=1)
+    if edited := sum(map(_is_of_edited_code, skipped)):
+        warnings.warn(
+            f"fqi's own code has been edited since it made {edited} of them", stacklevel=1
+        )
+    for job, result in zip(ours, results, strict=True):
+        if result["status"] == DAMAGED:
+            print(f"Damaged, and to be made again: {job.folder}: {result['error']}", flush=True)
     if options.dry_run:
         return 0
     outcomes = _run(pending, options, verbose=options.verbose or len(jobs) == 1)
@@ -49,7 +59,13 @@ def execute(jobs: Sequence[Job], options: Options) -> int:
 def count_pending(jobs: Sequence[Job], options: Options) -> int:
     """How many runs `execute` would make."""
     ours = options.shard.select(jobs) if options.shard else jobs
-    return sum(options.rerun or read_result(job.folder)["status"] not in DONE for job in ours)
+    return sum(options.rerun or job.recorded_result()["status"] not in DONE for job in ours)
+
+
+def _is_of_edited_code(result: Mapping[str, Any]) -> bool:
+    """Another release that changed a run's results has made it another run. An edit has not."""
+    is_this_release = result.get("versions", {}).get("fqi") == fqi.__version__
+    return is_this_release and result.get("source_digest") != source_digest()
 
 
 def _check_writable(out: Path) -> None:

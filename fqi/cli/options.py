@@ -51,6 +51,8 @@ def take_options(values: dict[str, Any]) -> Options:
         if given["scheduler"] == "slurm":
             raise ValueError("--scheduler slurm needs --workers N, the cores to ask Slurm for")
         given["workers"] = COUNT.high if given["scheduler"] else usable_cores()
+    if not given["scheduler"]:
+        given["workers"] = min(given["workers"], usable_cores())
     return Options(**given)
 
 

@@ -29,6 +29,12 @@ def main(arguments: Sequence[str]) -> int:
         values[setting] = naming_columns(values.get(setting, ()), columns)
     if "diagnostic" in values:  # they change no result, so every run gets them all
         values["diagnostic"] = [list(dict.fromkeys(values["diagnostic"]))]
+    data_sets = [data for data in values.get("data", ()) if dataset_file(data)]
+    if data_sets and "env" not in values:
+        raise ValueError(
+            f"--data {data_sets[0]} needs --env, the MDP that it was logged on, since errors and "
+            "returns are measured there; it may be a table of transitions or my.py:make"
+        )
     with parser.blaming_config():
         jobs = plan_jobs(DEFAULT_GRID | values, options.out)
     check_sweep_outputs(summary_files(options.out), jobs, options)

@@ -93,6 +93,12 @@ def is_data_file(source: Source) -> bool:
     return _data_file(source) is not None
 
 
+def spelled_one_way(source: Source) -> str:
+    """A file's name, with any arguments sorted and evenly spaced."""
+    file = _data_file(source)
+    return f"{file.path}{file.spelled_arguments}" if file else str(source)
+
+
 def _data_file(source: Source) -> DataFile | None:
     file = named_file(source, _SUFFIXES)
     if file and file.path.suffix.lower() not in _SUFFIXES:

@@ -42,9 +42,8 @@ class DisCor:
     def after_projection(self, ctx: Context) -> None:
         self._delta = self._next_delta(ctx)
         mean = self._mean_delta(ctx)
-        # A projection in closed form stands for as many steps as one may take.
-        is_solved = ctx.settings.optimizer == "lstsq"
-        steps = ctx.settings.max_project_steps if is_solved else ctx.fit_step
+        # A projection that settles early, or is solved in closed form, stands for all its steps.
+        steps = ctx.settings.max_project_steps
         kept = (1 - self._rate) ** steps if self._temperature else 0
         self._temperature = kept * self._temperature + (1 - kept) * mean
         ctx.logger.record_tabular("discor_delta_mean", mean)

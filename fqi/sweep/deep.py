@@ -1,7 +1,5 @@
 """Deep runs as the jobs of a sweep. Importing this imports torch."""
 
-import functools
-import itertools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,15 +9,28 @@ from typing import Any, cast
 from fqi.deep.buffers.memory import check_memory
 from fqi.deep.plan import Cache, Plan, make_plan
 from fqi.deep.runner.running import train, try_agent
+from fqi.deep.settings import ATARI
 from fqi.deep.storage.keeping import RESUME_FILE, Keeper
-from fqi.devices import checked_device
-from fqi.envs import ENVIRONMENTS
+from fqi.envs import ENVIRONMENTS, load_mdp
 from fqi.envs.features import FEATURES
+from fqi.envs.loading import gym_id
 from fqi.logger import DEBUG_FILE, EVENTS_FILE, PROGRESS_FILE, Logger, Row
 from fqi.registry import Part
 from fqi.sweep.grid import split_product
+from fqi.sweep.identity import (
+    Description,
+    Named,
+    describe,
+    digest_of,
+    name_features,
+    name_mdp,
+    name_part,
+    place_jobs,
+)
 from fqi.sweep.job import Job
-from fqi.sweep.naming import Identity, identify, identify_source, name_run
+
+# Of runs on an environment that is no MDP. It goes up when what agents see there changes.
+_SAMPLED_REVISION = 2
 
 
 @dataclass(frozen=True)
@@ -43,6 +54,11 @@ class DeepTask:
     def length(self) -> int:
         return int(self.plan.values["steps"])
 
+    @property
+    def parts(self) -> list[Part]:
+        candidates = [self.plan.agent, self.plan.arch, *self.plan.inputs.values()]
+        return [part for part in candidates if isinstance(part, Part)]
+
     def position(self, row: Row) -> int:
         return min(int(row["env_steps"]), self.length)
 
@@ -65,40 +81,65 @@ def plan_deep_jobs(
     plans = [make_plan(agent, given, cache) for given in others]
     tasks = [DeepTask(plan, try_agent(plan), tensorboard) for plan in plans]
     _warn_of_idle(plans, values)
-    identify_env, jobs = functools.cache(_identify_env), {}
-    for seed, task in itertools.product(seeds or [plans[0].values["seed"]], tasks):
-        plan = replace(task.plan, values=task.plan.values | {"seed": seed})
-        name, params = _describe(plan, identify_env(plan.values["env"], bool(plan.problem.mdp)))
-        jobs[name] = Job(replace(task, plan=plan), out / name, params)
-    return list(jobs.values())
+    names = [_name_parts(plan) for plan in plans]
+    runs = []
+    for seed in seeds or [plans[0].values["seed"]]:
+        for task, named in zip(tasks, names, strict=True):
+            seeded = replace(task.plan, values=task.plan.values | {"seed": seed})
+            runs.append(_describe(replace(task, plan=seeded), named))
+    return place_jobs(runs, out)
 
 
-def check_this_machine(jobs: Sequence[Job], at_once: int) -> None:
-    """Check that so many of these deep jobs can run here."""
-    if not at_once:
-        return
-    tasks = [cast(DeepTask, job.task) for job in jobs]
-    check_memory(max(task.replay_bytes for task in tasks), at_once)
-    for device in {task.device for task in tasks}:
-        checked_device(device)
+def check_memory_for(jobs: Sequence[Job], at_once: int) -> None:
+    """Check that so many of these deep jobs fit in this machine's memory."""
+    if at_once:
+        check_memory(max(cast(DeepTask, job.task).replay_bytes for job in jobs), at_once)
 
 
-def _identify_env(source: str, is_tabular: bool) -> Identity:
-    return identify_source(source) if is_tabular else identify(ENVIRONMENTS.resolve(source))
+def _name_parts(plan: Plan) -> dict[str, Named]:
+    named = {
+        part.kind: name_part(part) for part in (plan.agent, plan.arch) if isinstance(part, Part)
+    }
+    named |= {setting: name_part(part) for setting, part in plan.inputs.items()}
+    named["env"] = _name_env(plan)
+    features = FEATURES.resolve(plan.values["features"])
+    mdp = plan.problem.mdp
+    named["features"] = name_features(features, mdp) if mdp else name_part(features)
+    return named
 
 
-def _describe(plan: Plan, env: Identity) -> tuple[str, dict[str, Any]]:
-    parts = {"agent": plan.agent, "features": FEATURES.resolve(plan.values["features"])}
-    if isinstance(plan.arch, Part):
-        parts["arch"] = plan.arch
-    named = {name: identify(part) for name, part in (parts | plan.inputs).items()} | {"env": env}
+def _name_env(plan: Plan) -> Named:
+    source, problem = plan.values["env"], plan.problem
+    if problem.mdp and plan.values["features"] == "own":
+        return name_mdp(source, problem.mdp, problem.oracle)
+    if problem.mdp:  # which has other features than it was built with
+        built = load_mdp(source, plan.values["discount"], plan.values["horizon"])
+        return name_mdp(source, built, problem.oracle)
+    part, revision = ENVIRONMENTS.resolve(source), f"r{_SAMPLED_REVISION}"
+    if not (source.startswith(ATARI) or gym_id(part)):
+        return Named(part.name, digest_of(revision, name_part(part).digest or ""))
+    if part.imports:  # a module of the user's registers it
+        return Named(part.name, digest_of(revision, *(x.code for x in part.imports.values())))
+    return Named(part.name, revision)
+
+
+def _describe(task: DeepTask, named: Mapping[str, Named]) -> Description:
+    plan = task.plan
     given = {"agent": plan.agent.name, **plan.values, "arch": plan.arch}
     for name, value in given.items():
         if name not in named and not isinstance(value, str | int | float | None):
             raise ValueError(f"{name} must be a number, a switch or a text, not {value!r}")
-    name, params = name_run(given, plan.defaults, named, ("env", "agent"))
-    horizon = {"horizon": plan.problem.mdp.horizon} if plan.problem.mdp else {}
-    return name, params | horizon | {"discount": plan.problem.discount}
+    resolved: dict[str, Any] = {"discount": plan.problem.discount}
+    if plan.problem.mdp:
+        resolved["horizon"] = plan.problem.mdp.horizon
+    return describe(
+        task,
+        given,
+        defaults=plan.defaults,
+        named=named,
+        resolved=resolved,
+        leading=("env", "agent"),
+    )
 
 
 def _warn_of_idle(plans: Sequence[Plan], values: Mapping[str, Any]) -> None:

@@ -1,26 +1,39 @@
 """From several values per setting to a checked job for each combination."""
 
-import functools
 import itertools
 import math
 import warnings
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from fqi.envs.datasets import dataset_file
 from fqi.fields import SEEDS
 from fqi.fitted.catalog import DATA, DATA_SETTINGS
 from fqi.fitted.learner import make_learner
 from fqi.fitted.parts import Parts
 from fqi.fitted.plan import Cache, Plan, make_plan
 from fqi.fitted.settings import Settings
+from fqi.mdp.samples import Samples
+from fqi.registry import Part
+from fqi.sweep.identity import (
+    Description,
+    Named,
+    describe,
+    digest_of,
+    join,
+    name_features,
+    name_mdp,
+    name_part,
+    place_jobs,
+)
 from fqi.sweep.job import Job
-from fqi.sweep.naming import describe, identify_source
 from fqi.sweep.tasks import FittedTask
 
 MAX_RUNS = 100_000
+
+_DEFAULTS = {field.name: field.default for field in fields(Settings)}
 
 
 def plan_jobs(values: Mapping[str, Sequence[Any]], out: Path) -> list[Job]:
@@ -33,16 +46,22 @@ def plan_jobs(values: Mapping[str, Sequence[Any]], out: Path) -> list[Job]:
     seeds = seeds or [Settings.seed]
     grid = [Settings(seed=seeds[0], **given) for given in others]
     plans = _plans(grid, set(values))  # a seed changes nothing in a plan but its settings
-    identify = functools.cache(identify_source)
-    jobs = {}
-    for seed, unseeded in itertools.product(seeds, plans):
-        plan = replace(unseeded, settings=replace(unseeded.settings, seed=seed))
-        files = {"env": identify(str(plan.settings.env))}
-        if dataset_file(plan.settings.data):
-            files["data"] = identify(str(plan.settings.data))
-        name, params = describe(plan, files)
-        jobs[name] = Job(FittedTask(plan), out / name, params)
-    return list(jobs.values())
+    cache: Cache = {}
+    names = [_name_parts(plan, cache) for plan in plans]
+    runs = []
+    for seed in seeds:
+        for plan, named in zip(plans, names, strict=True):
+            seeded = replace(plan, settings=replace(plan.settings, seed=seed))
+            runs.append(_describe(seeded, named))
+    return place_jobs(runs, out)
+
+
+def check_devices(jobs: Iterable[Job]) -> None:
+    """Refuse a device that this machine lacks. Only one other than the CPU imports torch."""
+    for device in sorted({job.task.device for job in jobs} - {"cpu"}):
+        from fqi.devices import checked_device
+
+        checked_device(device)
 
 
 def split_product(values: Mapping[str, Sequence[Any]]) -> tuple[list[int], list[dict[str, Any]]]:
@@ -52,6 +71,41 @@ def split_product(values: Mapping[str, Sequence[Any]]) -> tuple[list[int], list[
     others = {name: values[name] for name in values if name != "seed"}
     seeds = [SEEDS.integer("seed", seed) for seed in values.get("seed", ())]
     return seeds, [dict(zip(others, x, strict=True)) for x in itertools.product(*others.values())]
+
+
+def _name_parts(plan: Plan, cache: Cache) -> dict[str, Named]:
+    """What each setting names. Plans that share a `cache` digest each thing once for each MDP."""
+    by_setting = defaultdict(list)
+    for part in plan.parts:
+        key = plan.mdp, part.kind, part.name
+        if key not in cache:
+            cache[key] = _name_part(part, plan)
+        by_setting[part.kind].append(cache[key])
+    if (plan.source_mdp,) not in cache:
+        cache[plan.source_mdp,] = name_mdp(plan.settings.env, plan.source_mdp, plan.oracle)
+    named = {setting: join(several) for setting, several in by_setting.items()}
+    return named | {"env": cache[plan.source_mdp,]}
+
+
+def _name_part(part: Part, plan: Plan) -> Named:
+    if part.kind == "features":
+        return name_features(part, plan.mdp)
+    if isinstance(samples := part.arguments.get("samples"), Samples):
+        columns = samples.state, samples.action, samples.reward, samples.next_state, samples.count
+        return Named(part.name, digest_of(*(column.tobytes() for column in columns)))
+    return name_part(part)
+
+
+def _describe(plan: Plan, named: Mapping[str, Named]) -> Description:
+    given = {name: getattr(plan.settings, name) for name in _DEFAULTS} | {"arch": plan.arch.name}
+    return describe(
+        FittedTask(plan),
+        given,
+        defaults=_DEFAULTS,
+        named=named,
+        resolved=plan.resolved | {"backend": plan.backend},
+        leading=("env", "wscheme", "arch"),
+    )
 
 
 def _plans(grid: Iterable[Settings], given: set[str]) -> list[Plan]:
@@ -71,14 +125,17 @@ def _plans(grid: Iterable[Settings], given: set[str]) -> list[Plan]:
 
 
 def _try_parts(plan: Plan) -> None:
-    """Build what only building can check: a part's arguments, a user's module, the device."""
+    """Build what only building can check: a part's arguments, and a user's module.
+
+    That is on the CPU, since the runs may be for other machines.
+    """
     parts = Parts(plan)
     if parts.loss and plan.loss.is_builtin:  # it checks its arguments when it is called
         from fqi.fitted.projectors.loss import try_loss
 
         try_loss(parts.loss)
-    if plan.arch.module or plan.settings.device != "cpu":
-        with make_learner(plan, parts):
+    if plan.arch.module:
+        with make_learner(replace(plan, settings=replace(plan.settings, device="cpu")), parts):
             pass
 
 

@@ -7,14 +7,24 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fqi.logger import Row
-from fqi.run_folder import DONE, PARAMS_FILE, RESULT_FILE, read_result, write_json
+from fqi.logger import PROGRESS_FILE, Row
+from fqi.run_folder import (
+    DAMAGED,
+    DONE,
+    PARAMS_FILE,
+    RESULT_FILE,
+    log_digest,
+    read_params,
+    read_result,
+    run_outputs,
+    write_json,
+)
 from fqi.sweep.locks import LOCK_FILE, locking
 from fqi.sweep.results import Result, lack_of_room, make_result, run_task
 from fqi.sweep.tasks import Task
 
 _RERUN_FOLDER, _MOVING_FOLDER = ".rerun", ".moving"
-JOB_FILES = (LOCK_FILE, PARAMS_FILE, RESULT_FILE, _RERUN_FOLDER)  # all else is the task's
+JOB_FILES = (LOCK_FILE, PARAMS_FILE, RESULT_FILE, _RERUN_FOLDER)
 
 
 @dataclass(frozen=True)
@@ -43,6 +53,13 @@ class Job:
     folder: Path
     params: dict[str, Any]
 
+    def recorded_result(self) -> Result:
+        """What its folder says. A run that has lost its settings is damaged too."""
+        result = read_result(self.folder)
+        if result["status"] in DONE and read_params(self.folder) is None:
+            return result | {"status": DAMAGED, "error": f"its {PARAMS_FILE} cannot be read"}
+        return result
+
     def perform(self, on_row: Callable[[Row], None], *, rerun: bool, cores: int = 1) -> Outcome:
         """Run, unless another process is doing so or has just done it."""
         try:
@@ -70,7 +87,8 @@ class Job:
         with locking(self.folder) as ours:
             if ours:
                 self._finish_replacing()
-            done = read_result(self.folder)["status"] in DONE
+            status = self.recorded_result()["status"]
+            done = status in DONE
             if not ours or (done and not rerun):
                 yield None
             elif done:
@@ -78,6 +96,9 @@ class Job:
                 place.mkdir()
                 yield place
             else:
+                if status == DAMAGED and (log := self.folder / PROGRESS_FILE).exists():
+                    # Whoever changed it may want it.
+                    log.rename(log.with_stem(f"progress-changed-{log_digest(self.folder)[:6]}"))
                 for leftover in [self.folder / RESULT_FILE, *self.folder.rglob(".*.partial")]:
                     _remove(leftover)
                 write_json(self.folder / PARAMS_FILE, self.params)
@@ -96,18 +117,23 @@ class Job:
         return Outcome(result["status"], result["error"])
 
     def _finish_replacing(self) -> None:
-        """Put a finished rerun in the old run's place. It needs no room, and may be interrupted."""
+        """Put a finished rerun in the old run's place, and leave the user's files where they are.
+
+        It needs no room, and may be interrupted.
+        """
         rerun, moving = self.folder / _RERUN_FOLDER, self.folder / _MOVING_FOLDER
         if (rerun / RESULT_FILE).exists():
             _remove(self.folder / RESULT_FILE)
-            for path in list(self.folder.iterdir()):
-                if path.name not in JOB_FILES:
-                    _remove(path)
+            for path in run_outputs(self.folder):
+                path.unlink()
             rerun.rename(moving)
         if moving.exists():
-            for path in sorted(moving.iterdir(), key=lambda path: path.name == RESULT_FILE):
-                path.replace(self.folder / path.name)
-            moving.rmdir()
+            files = [path for path in moving.rglob("*") if not path.is_dir()]
+            for path in sorted(files, key=lambda path: path == moving / RESULT_FILE):
+                place = self.folder / path.relative_to(moving)
+                place.parent.mkdir(parents=True, exist_ok=True)
+                path.replace(place)
+            shutil.rmtree(moving)
 
 
 Report = Callable[[Job, Row | Outcome], None]

@@ -1,6 +1,7 @@
 """A lock for each run's folder, which the operating system frees when its holder dies."""
 
 import fcntl
+import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,6 +21,19 @@ def locking(folder: Path) -> Iterator[bool]:
             fcntl.flock(file, fcntl.LOCK_UN)
             time.sleep(0.01)
         yield ours
+
+
+def check_locks(out: Path) -> None:
+    """Refuse a folder without locks, in which two sweeps could spoil each other's runs."""
+    with tempfile.TemporaryFile("w", dir=out) as file:
+        try:
+            _take(file, fcntl.LOCK_EX)
+        except OSError as error:
+            raise ValueError(
+                f"cannot lock runs in {out}, as its file system has no flock ({error.strerror}); "
+                "choose an --out on another, such as a local disk, and copy the runs afterwards, "
+                "or have it mounted with locks (on Lustre, the option flock or localflock)"
+            ) from None
 
 
 def is_running(folder: Path) -> bool:

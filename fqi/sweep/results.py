@@ -12,6 +12,7 @@ from typing import Any
 
 from fqi import _core
 from fqi.logger import DEBUG_FILE, Row
+from fqi.registry import fresh_plugins
 from fqi.run_folder import DONE, FORMAT_VERSION, log_digest
 from fqi.sweep.tasks import Task
 
@@ -24,7 +25,8 @@ def run_task(
     """Any error makes a failed result, but for a lack of room: that is no fault of the run's."""
     start = time.perf_counter()
     try:
-        status, message = task.run(folder, on_row, rerun=rerun, cores=cores), None
+        with fresh_plugins(task.parts):
+            status, message = task.run(folder, on_row, rerun=rerun, cores=cores), None
     except Exception as error:
         if cause := lack_of_room(error):
             raise cause from None

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from fqi.sweep.identity import identity
 from fqi.sweep.job import Job
 
 
@@ -24,12 +25,15 @@ class Shard:
         return cls(int(match[1]), int(match[2]))
 
     def select(self, jobs: Sequence[Job]) -> list[Job]:
-        """Deal the jobs out in the order of their names.
+        """Deal the jobs out in the order of their settings.
 
         Neither the order of the flags nor what is done changes that. Neighbours in it cost about
         the same, and so do the shards.
         """
-        ours = set(sorted(job.folder for job in jobs)[self.index :: self.count])
+        in_order = sorted(
+            jobs, key=lambda job: (identity(job.params | {"seed": 0}), job.params["seed"])
+        )
+        ours = {job.folder for job in in_order[self.index :: self.count]}
         return [job for job in jobs if job.folder in ours]
 
     def __str__(self) -> str:

@@ -14,6 +14,7 @@ from fqi.fitted.plan import Plan
 from fqi.fitted.running import execute
 from fqi.fitted.snapshots import SnapshotFiles
 from fqi.logger import DEBUG_FILE, PROGRESS_FILE, Logger, Row
+from fqi.registry import Part
 from fqi.run_folder import ARRAYS_FILE
 
 
@@ -34,6 +35,10 @@ class Task(Protocol):
     @property
     def length(self) -> int:
         """The work in a whole run, in any unit."""
+
+    @property
+    def parts(self) -> list[Part]:
+        """Those that may be plugins."""
 
     def position(self, row: Row) -> int:
         """How much of `length` is done once this row is logged."""
@@ -66,6 +71,10 @@ class FittedTask:
     @property
     def length(self) -> int:
         return self.plan.settings.iterations
+
+    @property
+    def parts(self) -> list[Part]:
+        return self.plan.parts
 
     def position(self, row: Row) -> int:
         return int(row["step"]) + 1

@@ -64,7 +64,7 @@ def test_finished_runs_are_skipped_and_later_ones_join_them(capsys):
     out, err = capsys.readouterr()
     assert "Skipping 1 finished run;" in out
     assert "q_error_rms" not in out
-    assert "warning: another version of fqi's code made 1" in err
+    assert "warning: fqi's own code has been edited since it made 1" in err
     assert '"other"' in result.read_text()
     sweep("--seed 0 --weight_states_only true false --rerun --verbose")
     assert capsys.readouterr().out.count("q_error_rms") == 6

@@ -84,7 +84,7 @@ def test_an_object_in_a_file_starts_afresh_in_each_run():
 def test_one_run_in_two_spellings_counts_once(capsys):
     assert sweep("--discount none 0.95") == 0
     assert re.search(r"cliffwalk +none +1 ", capsys.readouterr().out)
-    assert len(pd.read_csv("runs/summary.csv")) == 2
+    assert len(pd.read_csv("runs/summary.csv")) == 1
 
 
 def test_a_flag_that_a_run_does_not_read_makes_no_more_of_it(capsys):

@@ -70,6 +70,7 @@ def test_a_dry_run_counts_and_writes_nothing(capsys):
         jobs(seed=range(4)), ["finished", "diverged", "failed", None], strict=True
     ):
         write_run(job.folder, status)
+        (job.folder / "params.json").write_text(json.dumps(job.params))
     before = set(Path().rglob("*"))
     assert main(command) == 0
     assert capsys.readouterr().out.splitlines()[1:] == [

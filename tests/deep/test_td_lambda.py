@@ -17,7 +17,7 @@ from fqi.deep.plan import make_plan
 from fqi.deep.storage.checkpoints import read_checkpoint
 from fqi.deep.storage.finding import find_checkpoint
 from fqi.deep.storage.formats import GAINS
-from fqi.sweep.deep import check_this_machine, plan_deep_jobs
+from fqi.sweep.deep import check_memory_for, plan_deep_jobs
 
 from agents import corridor, untimed
 from examples import SAMPLES, from_rows
@@ -307,7 +307,7 @@ def test_bad_input_is_refused_before_the_run(values, message):
     np.savez("bare.npz", **bare)
     np.savez("short.npz", **bare, rewards=[0, 0], terminated=[True])
     with pytest.raises(ValueError, match=message):
-        check_this_machine([job(**values)], at_once=1)
+        check_memory_for([job(**values)], at_once=1)
 
 
 def test_settings_for_acting_change_nothing():

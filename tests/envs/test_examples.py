@@ -1,7 +1,6 @@
 """The files in envs/, and every kind of source on the command line."""
 
 import itertools
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +10,6 @@ from scipy.optimize import linprog
 
 import fqi
 from fqi.cli import main
-from fqi.sweep.naming import identify_source
 
 from dense import Dense
 from examples import ROOT
@@ -88,20 +86,3 @@ def test_a_broken_file_is_one_line_and_exit_code_2(capsys):
     assert capsys.readouterr().err == (
         "error: bad.csv: line 2: state 'a', action 'go': the probabilities sum to 0.7, not to 1\n"
     )
-
-
-def test_identity_follows_content_and_arguments_but_not_place_or_spelling():
-    def identity(source):
-        found = identify_source(source)
-        return found.short_name, found.digest
-
-    shutil.copy(ENVS / "four_rooms.txt", ".")
-    noisy = identity(f"{ENVS}/four_rooms.txt(noise=0.1)")
-    assert identity("four_rooms.txt( noise=.10 )") == noisy
-    assert identity("four_rooms.txt()") == identity("four_rooms.txt") != noisy
-    Path("four_rooms.txt").write_text("SR")
-    assert identity("four_rooms.txt(noise=0.1)") != noisy
-
-    lake = identity("gym:FrozenLake-v1(map_name='8x8', is_slippery=False)")
-    assert identity('gym:FrozenLake-v1(is_slippery=False,map_name="8x8")') == lake
-    assert identity("gym:FrozenLake-v1(map_name='8x8')")[1] != lake[1]

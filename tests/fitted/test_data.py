@@ -15,7 +15,7 @@ from examples import from_rows, watch
 
 PROBLEM = random_problem(3, ends=True, forbids=True)
 MDP = PROBLEM.mdp(features=np.random.default_rng(0).normal(size=(11, 4)))
-SOLVED = {"env": MDP, "arch": "tabular", "optimizer": "lstsq"}
+SOLVED = {"env": MDP, "arch": "tabular", "optimizer": "lstsq", "ent_wt": 0.1}
 
 
 def run(**settings):

@@ -41,7 +41,7 @@ def test_every_column_against_its_definition():
     scheme.every = 5
     mdp = problem.mdp()
     settings = {"iterations": 2, "max_project_steps": 20, "snapshot_every": 1, "stop": "none"}
-    result = fqi.run(fqi.Settings(env=mdp, arch="2", wscheme=scheme, **settings))
+    result = fqi.run(fqi.Settings(env=mdp, arch="2", wscheme=scheme, ent_wt=0.1, **settings))
     (q0, q), (y0, y), (w0, w) = (result.snapshots[key] for key in ("q", "target", "weights"))
     q_star = np.where(mdp.allowed, problem.q_star(0.1), 0)
     scored = mdp.allowed & mdp.reachable[:, None]
@@ -63,7 +63,7 @@ def test_every_column_against_its_definition():
         "returns": returns(q),
         "returns_expert": returns(q_star),
         "returns_random": random,
-        "returns_optimal": returns(problem.q_star(0), 0),
+        "returns_optimal": fqi.solve_horizon(mdp.replace(discount=1)).v[0] @ mdp.initial,
         "returns_normalized": (returns(q) - random) / gain,
         "returns_50_step_mean": (returns(q0) + returns(q)) / 2,
         "returns_normalized_50_step_mean": ((returns(q0) + returns(q)) / 2 - random) / gain,

@@ -17,17 +17,21 @@ MDP = PROBLEM.mdp(features=np.random.default_rng(0).normal(size=(11, 4)))
 @pytest.mark.parametrize("name", ["discor", "discor_oracle"])
 def test_discor_follows_its_definition(name):
     settings = {"env": MDP, "arch": "linear", "optimizer": "lstsq", "iterations": 6}
+    settings |= {"ent_wt": 0.1, "max_project_steps": 50}
     history = watch("previous_q", "q", "target", "weights", **settings, wscheme=name)
-    q_star, temperature = np.where(MDP.allowed, PROBLEM.q_star(0.1), 0), 10
+    q_star, temperature = np.where(MDP.allowed, PROBLEM.q_star(0.1), 0), None
     delta = np.abs(history[0].previous_q - q_star) * (name == "discor_oracle")
     for seen in history:
         inherited = 0.9 * PROBLEM.P @ (PROBLEM.policy(seen.previous_q, 0.1) * delta).sum(axis=1)
-        weights = np.exp(-inherited / temperature) * MDP.allowed
+        weights = np.exp(-inherited / (temperature or delta[MDP.allowed].mean() or 1)) * MDP.allowed
         assert_allclose(seen.weights, weights / weights.sum())
         delta = np.abs(seen.q - seen.target) + inherited * MDP.allowed
         if name == "discor_oracle":
             delta = np.abs(seen.q - q_star)
-        temperature = 0.995 * temperature + 0.005 * delta[MDP.allowed].mean()
+        mean = delta[MDP.allowed].mean()
+        temperature = temperature or mean
+        for _ in range(50):
+            temperature = 0.995 * temperature + 0.005 * mean
 
 
 @pytest.mark.filterwarnings("ignore:.*returns_normalized is nan")
@@ -43,7 +47,7 @@ def test_discor_shuns_a_target_that_rests_on_error(name, data):
     settings = {"env": mdp, "arch": "linear", "optimizer": "lstsq", "data": data, "iterations": 4}
     plain, corrected = (
         fqi.run(fqi.Settings(**settings, wscheme=wscheme)).q[0, 0]
-        for wscheme in ("none", f"{name}(temperature=0.2)")
+        for wscheme in ("none", f"{name}(temperature=0.2, rate=0)")
     )
     assert plain == pytest.approx(0.5, abs=0.05)
     assert corrected == pytest.approx(1 / (1 + np.exp(-5)), abs=0.01)

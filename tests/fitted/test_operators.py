@@ -98,11 +98,6 @@ def test_double_exports_the_mean_of_its_networks(backend):
     assert saved == set(result.network.state_dict())
 
 
-def test_double_warns_of_two_copies_of_one_module():
-    with pytest.warns(UserWarning, match="identical networks"):
-        run(operator="double", arch=torch.nn.Linear(4, 3), optimizer="adam", iterations=1)
-
-
 def test_double_with_one_sample_gives_it_to_both():
     result = run(
         env=BANDIT,

@@ -14,7 +14,7 @@ MDP = PROBLEM.mdp(features=np.random.default_rng(0).normal(size=(11, 4)))
 
 def run(**settings):
     small = {"env": MDP, "arch": "16", "iterations": 1, "max_project_steps": 80, "lr": 0.03}
-    return fqi.run(fqi.Settings(**small | settings))
+    return fqi.run(fqi.Settings(**small | {"ent_wt": 0.1, "value_scale": 1} | settings))
 
 
 @pytest.mark.parametrize("backend", ["fused", "torch"])

@@ -20,6 +20,7 @@ ENT_WT, DISCOUNT = 0.1, 0.8
 
 def run(wscheme, **settings):
     small = {"arch": "6", "iterations": 13, "max_project_steps": 20, "stop": "none"}
+    small |= {"ent_wt": ENT_WT, "value_scale": 1}
     return fqi.run(
         fqi.Settings(env=MDP, wscheme=wscheme, visitation_discount=DISCOUNT, **(small | settings))
     )

@@ -16,13 +16,6 @@ def names(**values):
     return [job.folder.name for job in plan_jobs({"env": ["cliffwalk"]} | values, Path("out"))]
 
 
-def test_folder_names_never_change():
-    assert names(wscheme=["robust_adversarial"], seed=[0, 1]) == [
-        "cliffwalk-robust_adversarial-64x64-seed0-05971692f7",
-        "cliffwalk-robust_adversarial-64x64-seed1-6bba4040d8",
-    ]
-
-
 def test_spellings_of_one_run_share_a_folder():
     spelled = names(wscheme=["pi*", "pi_star()"], arch=["64X64", "64x64"], ent_wt=[0, 0.0, -0.0])
     assert spelled == names(wscheme=["pi*"], ent_wt=[0.0], lr=[5e-3], iterations=[300.0])

@@ -152,7 +152,7 @@ def test_a_rerun_replaces_a_finished_run_only_once_it_is_finished_too():
 
     assert Job(Counting(1), Path("run"), {}).perform(print, rerun=False) == Outcome("finished")
     names = files().keys()
-    Path("run/deep/stale").touch()
+    Path("run/resume.pt").touch()
     before, again = files(), Job(Counting(2), Path("run"), {})
     with pytest.raises(KeyboardInterrupt):
         again.perform(interrupt, rerun=True)

@@ -45,7 +45,7 @@ def main(arguments: Sequence[str]) -> int:
 
 def _train(agent: str, arguments: Sequence[str]) -> int:
     parser = _parser(agent)
-    from fqi.sweep.deep import check_this_machine, plan_deep_jobs
+    from fqi.sweep.deep import check_memory_for, plan_deep_jobs
 
     values = vars(parser.parse(arguments))
     options, tensorboard = take_options(values), values.pop("tensorboard")
@@ -57,7 +57,7 @@ def _train(agent: str, arguments: Sequence[str]) -> int:
     figures = [Output(job.folder / _FIGURE_FILE, may_be_our_figure) for job in drawn]
     check_sweep_outputs([*summary_files(options.out), *figures], jobs, options)
     if not options.scheduler:
-        check_this_machine(jobs, min(count_pending(jobs, options), options.workers))
+        check_memory_for(jobs, min(count_pending(jobs, options), options.workers))
     code = execute(jobs, options)
     if options.makes_all:
         check_sweep_outputs(figures, jobs, options)  # hours may have passed

@@ -88,7 +88,7 @@ class TorchProjector:
             for parameter in self.module.parameters():
                 if parameter.requires_grad and parameter.numel():
                     fan_in = parameter[0].numel() if parameter.ndim > 1 else parameter.numel()
-                    parameter += torch.empty_like(parameter).uniform_(-1, 1) / fan_in**0.5
+                    parameter.add_(torch.empty_like(parameter).uniform_(-1, 1) / fan_in**0.5)
 
     def save(self) -> None:
         self._saved = copy.deepcopy((self.module.state_dict(), self._optimizer.state_dict()))

@@ -48,7 +48,8 @@ def _without_noise(target: Numbers) -> Numbers:
     pick one, and training would blow that up into another run for each scale of the rewards.
     """
     mantissa, exponent = np.frexp(target)
-    return np.ldexp(np.rint(mantissa * 2.0**40), exponent - 40)
+    rounded: Numbers = np.ldexp(np.rint(mantissa * 2.0**40), exponent - 40)
+    return rounded
 
 
 def scaled(network: Projector, scale: float) -> Projector:

@@ -1,5 +1,7 @@
 """Handing jobs to a cluster as it has room, and writing what comes back into their folders."""
 
+from __future__ import annotations  # Future takes no type argument in older releases of Dask
+
 import pickle
 import time
 import uuid
@@ -58,8 +60,6 @@ class Dispatcher:
         self._runs: list[_Run] = []
         self._has_warned = False
         self._entry, self._packer = make_entry(), Packer()
-        for job in jobs:  # reads what plugins import, before anyone can edit it
-            self._packer.pack(job.task)
         self._pieces: dict[str, Future[bytes]] = {}
         self._queue = Queue(_new_key("messages"), client)
 

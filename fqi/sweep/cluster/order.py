@@ -44,7 +44,6 @@ class Order:
     def fulfil(self, pieces: Mapping[str, bytes], scratch: Path, send: Send) -> Ended | Lost:
         """Snapshots are taken while the task waits at a row, so that its files fit each other."""
         folder, last = scratch / "run", -math.inf
-        mirror = Mirror(folder)
 
         def on_row(row: Row) -> None:
             nonlocal last
@@ -56,7 +55,8 @@ class Order:
         try:
             folder.mkdir()
             self.files.write(folder)
-            task = self.parcel.open(pieces, scratch / "library")
+            mirror = Mirror(folder, self.files)
+            task = self.parcel.open(pieces)
             result = run_task(task, folder, on_row, rerun=self.rerun)
             send(mirror.snapshot())
         except (OSError, ImportError) as error:  # another machine may do better
