@@ -80,19 +80,19 @@ class Oracle:
         """What a normalised return of 1 gains over the random policy; nan if that is nothing."""
         if self.is_short_sighted:
             return self._optimal - self._random
+        gain = self._expert - self._random
         if self._gains_under_half(self._expert, of=self._greedy):
             self.caveats.append(
                 f"at ent_wt {self.ent_wt} the expert returns {self._expert:.3g}, the optimal "
                 f"policy {self._greedy:.3g} and a random one {self._random:.3g}, so "
                 "normalised returns mislead; try --ent-wt 0"
             )
-        if self._expert - self._random > self._noise:
-            return self._expert - self._random
-        self.caveats.append(
-            f"the expert gains nothing over the random policy's return of {self._random:.3g}, "
-            "so returns_normalized is nan"
-        )
-        return math.nan
+        elif gain <= self._noise:
+            self.caveats.append(
+                f"no policy gains anything over the random one's return of {self._random:.3g}, "
+                "so returns_normalized is nan"
+            )
+        return gain if gain > self._noise else math.nan
 
 
 def harmless_ent_wt(mdp: MDP, *, largest: float) -> float:

@@ -135,7 +135,7 @@ def test_a_short_sighted_policy_does_not_score_1():
 @pytest.mark.parametrize("env", ["cliffwalk", shop(1000), shop(1e-6)], ids=str)
 def test_discors_temperature_tracks_its_error(env):
     log = run(env, wscheme="discor", arch="16x16", iterations=40).progress.tail(20)
-    assert (log.discor_temperature / log.discor_delta_mean).between(0.5, 2).all()
+    assert (log.discor_temperature / log.discor_delta_mean).median() == pytest.approx(1, abs=0.1)
     if env == "cliffwalk":  # in the shop, all pairs inherit about the same error
         assert log.weight_entropy_normalized.mean() < 0.999
 
