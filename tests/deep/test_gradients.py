@@ -23,7 +23,7 @@ from examples import from_rows
 pytestmark = [
     pytest.mark.usefixtures("in_tmp_path"),
     # As they must, with one action.
-    pytest.mark.filterwarnings("ignore:the expert and the random policy both return"),
+    pytest.mark.filterwarnings("ignore:.*returns_normalized is nan"),
 ]
 
 

@@ -26,7 +26,7 @@ from folders import write_deep
 pytestmark = [
     pytest.mark.usefixtures("in_tmp_path"),
     # As they must, with one action.
-    pytest.mark.filterwarnings("ignore:the expert and the random policy both return"),
+    pytest.mark.filterwarnings("ignore:.*returns_normalized is nan"),
 ]
 
 td, lam, mc = range(3)
