@@ -7,7 +7,7 @@ PACKAGE := PYTHONWARNINGS=ignore $(INSTALL) --no-build-isolation --editable
 KERNELS := $(wildcard fqi/_core/*.pyx fqi/_core/*.pxd fqi/_core/*.hpp)
 TEST_EXTRAS := $(addprefix .venv/extra-,checks atari cluster notebooks tensorboard)
 
-.PHONY: run build test test-slow test-wheel test-clang test-aarch64 test-sanitizers lint bench
+.PHONY: run build test test-slow test-wheel test-lowest test-clang test-aarch64 test-sanitizers lint bench
 
 run: build
 	$(BIN)/python experiments/fqi_sweep.py --wscheme robust_adversarial
@@ -24,6 +24,18 @@ test-slow: build $(TEST_EXTRAS)
 
 test-wheel: build .venv/extra-checks
 	$(BIN)/python -m pytest -m slow tests/test_wheel.py
+
+# The tests, on the oldest version of each dependency that pyproject.toml allows. LOWEST may name an
+# environment that already has a CPU build of the oldest PyTorch, as pip's brings gigabytes of CUDA.
+LOWEST ?= build/lowest
+test-lowest: build
+	test -x $(LOWEST)/bin/python || $(PYTHON) -m venv $(LOWEST)
+	$(LOWEST)/bin/python -c "import torch" 2>/dev/null || \
+	$(LOWEST)/bin/python -m pip install --quiet --constraint constraints.txt torch
+	$(LOWEST)/bin/python -m pip install --quiet . hypothesis pytest pytest-xdist ipykernel nbclient \
+	$$(sed -n '/^dependencies/,/^checks/p' pyproject.toml | grep -o '[a-z-]*>=[0-9.]*' | \
+	grep -v '^torch' | sed 's/>=/==/')
+	$(LOWEST)/bin/python -m pytest --numprocesses 2 --dist loadfile -W default
 
 # Each of these compiles the kernels in a copy of the checkout, and runs their tests there.
 test-clang test-aarch64 test-sanitizers: test-%: build .venv/extra-checks

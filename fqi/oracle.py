@@ -39,9 +39,13 @@ class Oracle:
         self._optimal = max(_best_return(mdp), self._greedy, self._expert)  # despite rounding
         self._random = dp.expected_return(mdp, dp.uniform_policy(mdp))
         self._noise = 1e-12 * max(abs(self._expert), abs(self._random), abs(self._optimal))
-        self.is_short_sighted = self._gains_under_half(self._greedy, of=self._optimal)
+        self.is_short_sighted = self._greedy < (self._random + self._optimal) / 2 - self._noise
         self.caveats: list[str] = []
         self._gain = self._checked_gain()
+
+    def expert_gains(self, share: float) -> bool:
+        """Whether the expert gains this share of what it would gain over random at α = 0."""
+        return self._expert - self._random >= share * (self._greedy - self._random) - self._noise
 
     def scored(self, table: Table) -> NDArray[np.float64]:
         """The entries that error statistics cover: the allowed pairs of reachable states."""
@@ -73,15 +77,12 @@ class Oracle:
             "q_bias": float(self.scored(error).mean()),
         }
 
-    def _gains_under_half(self, returns: float, *, of: float) -> bool:
-        return returns - self._random < (of - self._random) / 2 - self._noise
-
     def _checked_gain(self) -> float:
         """What a normalised return of 1 gains over the random policy; nan if that is nothing."""
         if self.is_short_sighted:
             return self._optimal - self._random
         gain = self._expert - self._random
-        if self._gains_under_half(self._expert, of=self._greedy):
+        if not self.expert_gains(0.5):
             self.caveats.append(
                 f"at ent_wt {self.ent_wt} the expert returns {self._expert:.3g}, the optimal "
                 f"policy {self._greedy:.3g} and a random one {self._random:.3g}, so "

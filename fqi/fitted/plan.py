@@ -131,26 +131,32 @@ def _load_env(settings: Settings, features: Part, cache: Cache) -> tuple[MDP, MD
 
 
 def _solve_env(settings: Settings, mdp: MDP, cache: Cache, *, needs_entropy: bool) -> Oracle:
-    """Q* at the given entropy weight, or else at one that leaves its policy near the optimum."""
+    """Q* at the given entropy weight, or at the default for this MDP."""
     key = mdp, settings.ent_wt, needs_entropy and settings.ent_wt is None
     if key not in cache:
         prefix = f"{settings.env}: " if isinstance(settings.env, str) else ""
         try:
-            if settings.ent_wt is not None:
-                ent_wt = settings.ent_wt
-            elif mdp._in_suite:
-                ent_wt = _SUITE_ENT_WT
-            elif needs_entropy:
-                ent_wt = harmless_ent_wt(mdp, largest=_SUITE_ENT_WT * _value_scale(mdp, 0))
+            if settings.ent_wt is None:
+                cache[key] = _default_oracle(mdp, needs_entropy=needs_entropy)
             else:
-                ent_wt = 0.0
-            cache[key] = Oracle(mdp, ent_wt)
+                cache[key] = Oracle(mdp, settings.ent_wt)
         except ValueError as error:
             raise ValueError(f"{prefix}{error}") from None
         for caveat in cache[key].caveats:
             warnings.warn(prefix + caveat, stacklevel=4)
     oracle: Oracle = cache[key]
     return oracle
+
+
+def _default_oracle(mdp: MDP, *, needs_entropy: bool) -> Oracle:
+    """At an entropy weight that leaves the expert near the optimum."""
+    if mdp._in_suite:
+        oracle = Oracle(mdp, _SUITE_ENT_WT)
+        if oracle.expert_gains(0.8):  # which another discount or size may undo
+            return oracle
+    if needs_entropy:
+        return Oracle(mdp, harmless_ent_wt(mdp, largest=_SUITE_ENT_WT * _value_scale(mdp, 0)))
+    return Oracle(mdp, 0.0)
 
 
 def _value_scale(mdp: MDP, ent_wt: float) -> float:

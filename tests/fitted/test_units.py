@@ -113,6 +113,11 @@ def test_the_suite_keeps_the_papers_settings(env):
     assert_array_equal(run(env, iterations=2).q, papers.q)
 
 
+def test_the_suite_gives_up_its_entropy_where_that_would_swamp_the_rewards():
+    last = run("cliffwalk", discount=0.7, iterations=1).progress.iloc[-1]
+    assert last.returns_expert == pytest.approx(10)
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_returns_optimal_is_that_of_backward_induction(seed):
     problem = random_problem(seed, ends=True, forbids=True)
