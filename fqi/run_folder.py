@@ -39,6 +39,14 @@ def run_outputs(folder: Path) -> list[Path]:
     return [path for pattern in _OUTPUTS for path in folder.glob(pattern)]
 
 
+def is_run_file(path: Path) -> bool:
+    """Whether a run writes or may write to this absolute path."""
+    return any(
+        path.match(pattern) and (path.parents[pattern.count("/")] / PARAMS_FILE).exists()
+        for pattern in (*_OUTPUTS, PARAMS_FILE, RESULT_FILE)
+    )
+
+
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
     """Write strict JSON, whole or not at all."""
     with replacing(path) as file:

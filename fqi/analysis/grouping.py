@@ -225,9 +225,7 @@ def _labels(first: pd.DataFrame, name: str) -> list[str]:
     values = _as_texts(first[name]) if name in first else [""] * len(first)
     if name + DIGEST_SUFFIX not in first:
         return values
-    files = list(zip(values, _as_texts(first[name + DIGEST_SUFFIX]), strict=True))
-    if _follows_from_the_env(first, name):
-        files = [(path, digest and "any") for path, digest in files]
+    files = list(zip(values, _digests(first, name), strict=True))
     spellings: defaultdict[str, defaultdict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
     for path, digest in set(files):
         spellings[_FOLDERS.sub("", path)][digest].add(path)
@@ -250,23 +248,43 @@ def _labels(first: pd.DataFrame, name: str) -> list[str]:
 
 
 def _has_versions(first: pd.DataFrame, name: str) -> bool:
-    if name + DIGEST_SUFFIX not in first or _follows_from_the_env(first, name):
+    if name + DIGEST_SUFFIX not in first:
         return False
-    files = set(zip(_as_texts(first[name]), _as_texts(first[name + DIGEST_SUFFIX]), strict=True))
-    versions = {(_FOLDERS.sub("", path), digest) for path, digest in files}
+    versions = set(zip(_short_names(first, name), _digests(first, name), strict=True))
     return len(versions) > len({short for short, _ in versions})
 
 
-def _follows_from_the_env(first: pd.DataFrame, name: str) -> bool:
-    """The digest of a user's features is of their values, which differ between environments."""
-    if name != "features":
-        return False
-    shorts = [_FOLDERS.sub("", path) for path in _as_texts(first[name])]
+def _digests(first: pd.DataFrame, name: str) -> list[str]:
+    """A setting's digests. Two kinds differ with other settings, and then mark no version.
+
+    That of a user's features is of their values, which follow from the environment. A suite
+    environment has a revision only at the discounts and horizons at which its score was revised.
+    """
     digests = _as_texts(first[name + DIGEST_SUFFIX])
-    if any(digest.startswith("r") for digest in digests):  # a built-in's revision
-        return False
-    cells = set(zip(_labels(first, "env"), shorts, digests, strict=True))
-    return len(cells) == len({(env, short) for env, short, _ in cells})
+    if name not in ("features", "env"):
+        return digests
+    shorts = _short_names(first, name)
+    causes = [_labels(first, x) for x in (["env"] if name == "features" else _OF_THE_ENV)]
+    seen: dict[tuple[str, ...], str] = {}
+    in_two_versions = set()
+    for digest, short, *cause in zip(digests, shorts, *causes, strict=True):
+        if seen.setdefault((short, *cause), digest) != digest:
+            in_two_versions.add(short)
+    for i, (digest, short) in enumerate(zip(digests, shorts, strict=True)):
+        is_revision = digest.startswith("r")
+        if short in in_two_versions:
+            continue
+        if name == "features" and digest and not is_revision:
+            digests[i] = "values"
+        elif name == "env" and is_revision and ":" not in short:
+            digests[i] = ""
+    return digests
+
+
+def _short_names(first: pd.DataFrame, name: str) -> list[str]:
+    paths = _as_texts(first[name]) if name in first else [""] * len(first)
+    shorts = {path: _FOLDERS.sub("", path) for path in set(paths)}
+    return [shorts[path] for path in paths]
 
 
 def _as_texts(column: pd.Series) -> list[str]:

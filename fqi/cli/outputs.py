@@ -14,14 +14,10 @@ from pathlib import Path
 
 from fqi.analysis import saving
 from fqi.files import expand_home
-from fqi.run_folder import PARAMS_FILE
+from fqi.run_folder import is_run_file
 
 FIGURES = saving.SUFFIXES
 
-_RUN_FILES = re.compile(
-    r"params\.json|result\.json|progress\.csv|debug\.log|(q|gains|scores)\.npz|resume\.pt"
-)
-_KEPT_CHECKPOINTS = re.compile(r"checkpoints/(best|step)-.*\.pt")
 _HEAD_BYTES = 2**16
 
 
@@ -88,7 +84,7 @@ def check_nothing_is_lost(
         places[place] = output
         if place.is_dir():
             raise ValueError(f"{output}: it is a folder")
-        if _belongs_to_a_run(place) or _belongs_to_a_run(output.path.absolute()):
+        if is_run_file(place) or is_run_file(output.path.absolute()):
             raise ValueError(f"{output}: that is a run's own file; choose another --out")
 
     taken = [output for output in outputs if os.path.lexists(output.path)]
@@ -103,12 +99,6 @@ def check_nothing_is_lost(
                 f"{output} exists, and this command did not write it; "
                 f"move it, {other}, or add --overwrite"
             )
-
-
-def _belongs_to_a_run(path: Path) -> bool:
-    if _KEPT_CHECKPOINTS.fullmatch(f"{path.parent.name}/{path.name}"):
-        return True
-    return bool(_RUN_FILES.fullmatch(path.name)) and (path.parent / PARAMS_FILE).exists()
 
 
 def _files_in(value: object) -> Iterator[Path]:

@@ -169,6 +169,16 @@ def test_a_users_features_are_one_version_on_all_environments(tmp_path):
     assert list(aggregate(fqi.load_results(tmp_path).query("env == 'a'"), Y).value) == [1, 0]
 
 
+def test_a_score_revised_at_one_discount_makes_no_second_environment(tmp_path):
+    write_run(tmp_path, [1], discount=0.9)
+    write_run(tmp_path, [3], discount=0.1, env_digest="r2")
+    found = paired_differences(fqi.load_results(tmp_path), Y, by="discount", baseline=0.9)
+    assert list(found.value) == [2]
+    write_run(tmp_path, [5], discount=0.1, seed=1)
+    found = aggregate(fqi.load_results(tmp_path), Y, by=["env", "discount"])
+    assert rows(found, "env", "value") == [["e", 5], ["e", 1], ["e@r2", 3]]
+
+
 def test_a_crowded_figure_pools_no_versions(tmp_path):
     for lr, digest in itertools.product(range(8), "ab"):
         write_run(tmp_path, [lr], lr=lr, loss="my.py:f", loss_digest=digest)
