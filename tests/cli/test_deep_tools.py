@@ -151,6 +151,6 @@ def test_a_tool_spares_the_mdp_that_a_checkpoint_names_and_a_runs_files(capsys):
 
 def test_experts_of_different_problems_make_no_state_set(capsys):
     Path("runs/other/checkpoints").mkdir(parents=True)
-    Path("cliff.pt").rename("runs/other/checkpoints/step-1.pt")
+    Path("cliff.pt").rename("runs/other/checkpoints/step-0000000001.pt")
     assert fqi_deep("states runs --out a.npz") == 2
     assert "differ in their observations or actions" in capsys.readouterr().err
