@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from typing import Any
 
 import numpy as np
@@ -30,10 +31,18 @@ def matching(cells: Any, pattern: str) -> Mask:
 
 def tidied(cells: Any) -> Any:
     """Without blanks around them, or quotation marks that a blank hid from the parser."""
-    cells = pc.replace_substring(pc.utf8_trim_whitespace(cells), "\xa0", " ")
+    cells = pc.utf8_trim_whitespace(cells)
     if pc.any(pc.starts_with(cells, '"')).as_py():
         cells = pc.replace_substring_regex(cells, '^"([^"]*)"$', r"\1")
     return cells
+
+
+def names_in(cells: Any) -> Any:
+    """The `tidied` cells, with accents and spaces in one form."""
+    if not pc.all(pc.string_is_ascii(cells), min_count=0).as_py():
+        composed = (unicodedata.normalize("NFC", cell) for cell in cells.to_pylist())
+        cells = pa.array([cell.replace("\xa0", " ").strip("\u200b\ufeff") for cell in composed])
+    return tidied(cells)
 
 
 def integers_in(names: Any) -> Numbers:

@@ -78,20 +78,20 @@ def _indices(
     import pyarrow as pa
     import pyarrow.compute as pc
 
-    from fqi.envs.cells import integers_in, tidied
+    from fqi.envs.cells import integers_in, names_in
 
     texts, (codes,) = rows.labels(column)
-    known = tidied(pa.array(names or (), pa.string()))
-    by_name = np.asarray(pc.index_in(texts, known).fill_null(_UNKNOWN), dtype=np.int64)
-    is_rest = by_name == _UNKNOWN
-    values = np.full(len(texts), np.nan)
-    values[is_rest] = integers_in(texts.filter(is_rest))
-    numbers = integers_in(known)
-    is_numbered = not np.isnan(numbers).all()
-    numbers = np.nan_to_num(numbers, nan=0.5) if is_numbered else np.arange(count, dtype=float)
-    by_number = np.asarray(pc.index_in(values + 0.0, pa.array(numbers)).fill_null(_UNKNOWN))
-    by_number = np.where((by_number == _UNKNOWN) & (values == END), END, by_number)
-    found: Indices = np.where(is_rest, by_number, by_name)[codes]
+    known = names_in(pa.array(names or (), pa.string()))
+    index = np.array(pc.index_in(texts, known).fill_null(_UNKNOWN), dtype=np.int64)
+    is_rest = index == _UNKNOWN
+    values, numbers = integers_in(texts.filter(is_rest)), integers_in(known)
+    if is_numbered := not np.isnan(numbers).all():
+        positions = pc.index_in(values, pa.array(numbers, mask=np.isnan(numbers)))
+        by_number = np.asarray(positions.fill_null(_UNKNOWN))
+    else:
+        by_number = np.where((values >= 0) & (values < count), values, _UNKNOWN)
+    index[is_rest] = np.where((by_number == _UNKNOWN) & (values == END), END, by_number)
+    found: Indices = index[codes]
     if done is not None:
         found[done] = END
 

@@ -55,7 +55,8 @@ def number(rows: Rows, *columns: str, done: Mask | bool = False) -> tuple[Number
     if not named.size and (integers[0], integers[-1]) == (0, len(integers) - 1):
         return Numbering(len(integers), None, len(integers)), index[codes]
     first_cell = np.full(len(names), codes.size, dtype=np.int32)
-    np.minimum.at(first_cell, codes.T.ravel(), np.arange(codes.size, dtype=np.int32))
+    for k, column in enumerate(codes):
+        np.minimum.at(first_cell, column, np.arange(k, codes.size, len(codes), dtype=np.int32))
     named = named[np.argsort(first_cell[named])]
     index[named] = len(integers) + np.arange(len(named))
     listed = [*map(str, integers.tolist()), *names.take(named).to_numpy(zero_copy_only=False)]

@@ -32,8 +32,16 @@ def slips(suspects: Collection[str], known: Iterable[str]) -> Iterator[tuple[str
             yield name, by_key[key]
         elif searched < _MOST_SEARCHED and not END_WORDS.fullmatch(key):
             for meant in _neighbours(name, by_key):
-                if all(len(other) > len(meant) for other in _neighbours(meant, by_key, 0)):
+                if max(len(name), len(meant)) < _SHORTEST or _counts(name) != _counts(meant):
+                    continue
+                if not _in_a_series(meant, by_key):
                     yield name, meant
+
+
+def _in_a_series(name: str, by_key: dict[str, str]) -> bool:
+    """Whether a known name is itself a letter away from another, as HH is from H and HT."""
+    shorter = (other for other in _neighbours(name, by_key) if len(other) <= len(name))
+    return any(re.findall(r"\d+", other) == re.findall(r"\d+", name) for other in shorter)
 
 
 def _key(name: str) -> str:
@@ -46,8 +54,8 @@ def _key(name: str) -> str:
     return name.casefold()
 
 
-def _neighbours(name: str, by_key: dict[str, str], shortest: int = _SHORTEST) -> list[str]:
-    """The known names with one letter more, fewer or other, or two swapped, that count alike."""
+def _neighbours(name: str, by_key: dict[str, str]) -> list[str]:
+    """The known names with one letter more, fewer or other, or with two swapped."""
     key = _key(name)
     if len(key) > _LONGEST:
         return []
@@ -56,10 +64,7 @@ def _neighbours(name: str, by_key: dict[str, str], shortest: int = _SHORTEST) ->
         head, tail = key[:i], key[i:]
         edits |= {head + tail[1:], head + tail[1:2] + tail[:1] + tail[2:]}
         edits |= {head + letter + rest for letter in _LETTERS for rest in (tail, tail[1:])}
-    found = [by_key[edit] for edit in sorted(edits - {key}) if edit in by_key]
-    if shortest:
-        found = [other for other in found if max(len(other), len(name)) >= shortest]
-    return [other for other in found if not shortest or _counts(other) == _counts(name)]
+    return [by_key[edit] for edit in sorted((edits - {key}) & by_key.keys())]
 
 
 def _counts(name: str) -> list[str]:

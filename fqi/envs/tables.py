@@ -141,7 +141,8 @@ def _read_csv(text: bytes, required: Sequence[str], chosen: Chosen, match: _Matc
     if header.separator == "," and titled < len(header.titles):
         spilt = cells.matching(table[titled], r"\d+")
         rows.refuse(spilt, lambda _: f"a number has no title above it{_COMMA_ADVICE}")
-    _refuse_ambiguous(rows, header.separator)
+    if header.separator == ";" or text.find(b'"' if header.separator == "," else b",") >= 0:
+        _refuse_ambiguous(rows, header.separator)  # elsewhere no number can have a comma
     return rows
 
 
@@ -213,10 +214,9 @@ def _fitted(text: str, header: Header, least_width: int, line: int) -> list[str]
 
 def _refuse_ambiguous(rows: Rows, separator: str) -> None:
     chunks = [chunk for c in _NUMBERS if c in rows.columns for chunk in rows.columns[c].chunks]
-    has_commas = any(b"," in chunk.buffers()[2].to_pybytes() for chunk in chunks if len(chunk))
-    if separator != ";" and not has_commas:
-        return
     numbers = pa.chunked_array(chunks, pa.string())
+    if separator != ";" and not pc.any(pc.match_substring(numbers, ",")).as_py():
+        return
     if (bad := np.flatnonzero(cells.ambiguous(numbers, separator))).size:
         text = numbers[bad[0]].as_py().strip()
         raise ValueError(
@@ -292,7 +292,7 @@ def _labels(columns: list[Any]) -> Labels:
     encoded = joined.dictionary_encode()
     names = encoded.chunks[-1].dictionary  # every chunk has the whole of it
     codes = np.concatenate([np.asarray(chunk.indices) for chunk in encoded.chunks])
-    if not (tidy := cells.tidied(names)).equals(names):
+    if not (tidy := cells.names_in(names)).equals(names):
         merged = tidy.dictionary_encode()
         names, codes = merged.dictionary, np.asarray(merged.indices)[codes]
     return Labels(names, codes.reshape(len(columns), -1))

@@ -92,7 +92,7 @@ def test_every_way_of_saving_gives_the_same_mdp(form, encoding):
 
 
 def test_typographic_characters():
-    text = CLEAN.replace("-", "−")
+    text = CLEAN.replace("-", "−").replace("é", "e\u0301", 1)
     assert_same_mdp(load(text), EXPECTED)
 
 

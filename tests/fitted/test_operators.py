@@ -10,7 +10,7 @@ import fqi
 from fqi.fitted.operators import Double
 
 from dense import random_problem
-from examples import from_rows, one_state, watch
+from examples import from_rows, watch
 
 PROBLEM = random_problem(3, ends=True, forbids=True)
 MDP = PROBLEM.mdp(features=np.random.default_rng(0).normal(size=(11, 4)))
