@@ -105,7 +105,8 @@ def ambiguous(cells: Any, separator: str) -> Mask:
     decimal = decimal or {"," if separator == ";" else "."}
     if len(decimal) > 1 or decimal & grouping:
         return doubtful
-    return doubtful & ~np.asarray(pc.match_substring(cells, decimal.pop()))
+    has_decimal_mark: Mask = np.asarray(pc.match_substring(cells, decimal.pop()))
+    return doubtful & ~has_decimal_mark
 
 
 def _floats(cells: Any, valid: Mask) -> Numbers:

@@ -38,7 +38,7 @@ def number(rows: Rows, *columns: str, done: Mask | bool = False) -> tuple[Number
         rows.refuse(is_end[codes[-1]] & np.logical_not(done), lambda _: advice)
     if (is_huge := np.abs(values) >= MAX_SIZE).any():
         rows.refuse(
-            is_huge[codes].any(axis=0),
+            is_huge[codes[0]] | is_huge[codes[-1]],
             lambda row: (
                 f"{columns[0]} {names[codes[is_huge[codes[:, row]].argmax(), row]]} is too large; "
                 f"numbers must be below the limit of {MAX_SIZE:,}, so if it is a name, put a "

@@ -176,7 +176,7 @@ def _parse(text: bytes, header: Header, least_width: int) -> tuple[Any, NDArray[
     count = len(table) + len(uneven)
     check_size("transitions", count)
     lines = np.arange(header.line + 1, header.line + 1 + count, dtype=np.int32)
-    even = np.delete(np.arange(count), list(uneven)) if uneven else slice(None)
+    even = np.delete(np.arange(count, dtype=np.int32), list(uneven))
     if has_quotes and text.count(b"\n", header.end, -1) >= count:  # some cell has several lines
         breaks = np.zeros(count, dtype=np.int32)
         breaks[even] = sum(np.asarray(pc.count_substring(column, "\n")) for column in table)

@@ -73,7 +73,7 @@ def _check_unknown(names: list[str], arrays: dict[str, Any], is_version_1: bool)
 def _as_version_1_rescales(arrays: dict[str, Any]) -> dict[str, Any]:
     """Version 1 promised to rescale any sum within 0.01 of 1."""
 
-    def divisor(sums: NDArray[np.float64]) -> NDArray[np.float64]:
+    def divisor(sums: Any) -> NDArray[np.float64]:
         return np.where(np.abs(sums - 1) <= LARGEST_GAP, sums, 1)
 
     pair = arrays["state"].astype(int) * arrays["reward"].shape[1] + arrays["action"].astype(int)

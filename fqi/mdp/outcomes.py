@@ -56,9 +56,9 @@ class Outcomes:
 
 
 def allowed_pairs(listed: Listed, reward: _Numbers, shape: tuple[int, int]) -> NDArray[np.bool_]:
-    """A pair is forbidden if it has no transitions, or pays -inf in a possible one or in its only.
+    """A pair is forbidden if it has no transitions, or pays -inf in one of them.
 
-    Impossible transitions count only for a pair that has no others.
+    A transition of probability 0 forbids its pair only if the pair has no possible one.
     """
     possible, forbidding = listed.prob > 0, reward == -np.inf
     allowed = np.zeros(shape[0] * shape[1], dtype=bool)
@@ -73,7 +73,7 @@ def allowed_pairs(listed: Listed, reward: _Numbers, shape: tuple[int, int]) -> N
 def in_order(listed: Listed, reward: _Numbers) -> tuple[Listed, _Numbers]:
     """Copies that are sorted by pair and successor."""
     order = np.argsort(_key(listed.pair, listed.successor), kind="stable")
-    return Listed(*(column[order] for column in listed)), reward[order]
+    return listed.pick(order), reward[order]
 
 
 def split_rewards(
@@ -85,7 +85,7 @@ def split_rewards(
     """
     possible = (listed.prob > 0) & allowed.ravel()[listed.pair]
     if not possible.all():
-        listed, reward = Listed(*(column[possible] for column in listed)), reward[possible]
+        listed, reward = listed.pick(possible), reward[possible]
     pair = listed.pair
     expected = np.full(allowed.size, -np.inf)
     expected[pair] = reward  # exact where it is certain

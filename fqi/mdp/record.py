@@ -234,7 +234,7 @@ class MDP:
     def _digest(self) -> str:
         """16 hex digits for the transitions, rewards, starts and features, on any machine."""
         rows = self._transitions
-        arrays = [rows.row_start, rows.successor, rows.prob, rows.end_prob]
+        arrays: list[NDArray[Any]] = [rows.row_start, rows.successor, rows.prob, rows.end_prob]
         arrays += [self.rewards, self.initial]
         if self._outcomes is not None:
             arrays += [self._outcomes.key, self._outcomes.prob, self._outcomes.reward]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -22,6 +22,9 @@ class Listed(NamedTuple):
     pair: NDArray[np.int32]  # s * A + a
     successor: NDArray[np.int32]
     prob: _Numbers
+
+    def pick(self, entries: NDArray[Any]) -> "Listed":
+        return Listed(self.pair[entries], self.successor[entries], self.prob[entries])
 
 
 @dataclass(frozen=True)
