@@ -20,7 +20,7 @@ def newest_frames(observations: Tensor, problem: Problem) -> Tensor:
     """A batch of frames, as floats."""
     if isinstance(space := problem.observation_space, spaces.Discrete):
         return nn.functional.one_hot(observations.long(), int(space.n)).float()
-    observations = Scale(problem).to(observations.device)(observations)
+    observations = Scale(problem).to(observations.device).forward(observations)
     if not problem.has_images:
         frames = observations.reshape(len(observations), -1)
     elif problem.stack or observations.ndim == 5:

@@ -189,7 +189,7 @@ def test_act_refuses_what_is_no_batch_of_observations(env, observations, message
 def test_a_users_module_is_copied_for_each_network_and_run(as_arch):
     module = torch.nn.Linear(4, 3)
     before = copy.deepcopy(module.state_dict())
-    settings = {"env": "gym:CartPole-v1", "steps": 80, "n_steps": 5, "eval_episodes": 0}
+    settings = {"env": "gym:CartPole-v1", "steps": 240, "n_steps": 5, "eval_episodes": 0}
     first, second = (deep.run("a2c", arch=as_arch(module), **settings).agent for _ in range(2))
     torch.testing.assert_close(module.state_dict(), before, atol=0, rtol=0)
     torch.testing.assert_close(first.network.state_dict(), second.network.state_dict())

@@ -6,6 +6,7 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
+import gymnasium
 import numpy as np
 import pandas as pd
 import pytest
@@ -18,6 +19,7 @@ from fqi.analysis.deep import elastic, interference
 from fqi.cli import main
 from fqi.deep.storage.checkpoints import pack, read_checkpoint
 from fqi.deep.storage.formats import GAINS, GRADIENTS, SCORES
+from fqi.deep.storage.restoring import restore, write_agent
 from fqi.sweep.deep import plan_deep_jobs
 
 from examples import ROOT, SAMPLES
@@ -160,6 +162,35 @@ def test_a_checkpoint_holds_the_discount_that_its_run_used():
         stored = torch.load("new.pt", weights_only=True)
         assert (stored["format_version"], stored["settings"]["discount"]) == (2, discount)
         assert deep.load("new.pt")._ctx.discount == discount
+
+
+def test_a_checkpoint_of_version_2_loads():
+    agent = deep.load(SAMPLES / "checkpoint_v2.pt")
+    assert agent._ctx.discount == 0.95
+    assert agent.q_values(agent._ctx.mdp.features[:1])[0] == pytest.approx(
+        [-0.152205, 0.079399], rel=1e-4
+    )
+
+
+def test_version_1_keeps_dividing_bytes_by_255_also_when_it_is_saved_again():
+    class Cue(gymnasium.Env):
+        observation_space = gymnasium.spaces.Box(0, 1, (2,), np.uint8)
+        action_space = gymnasium.spaces.Discrete(2)
+
+        def reset(self, *, seed=None, options=None):
+            return np.uint8([0, 1]), {}
+
+        def step(self, action):
+            return np.uint8([0, 1]), 0, True, False, {}
+
+    result = deep.run("dqn", env=Cue, arch="4", steps=1)
+    result.save("new.pt")
+    rewrite("new.pt", lambda content: content.update(format_version=1))
+    old, plan = restore("new.pt", {"env": Cue}, trust=False)
+    write_agent(Path("again.pt"), plan, 1, old.get_state())
+    expected = result.agent.q_values([[0, 1 / 255]])
+    for name in ("new.pt", "again.pt"):
+        assert deep.load(name, env=Cue).q_values(np.uint8([[0, 1]])) == pytest.approx(expected)
 
 
 def test_a_setting_that_is_newer_than_a_checkpoint_takes_its_default():

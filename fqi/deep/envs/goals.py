@@ -60,7 +60,7 @@ class GoalProblem(Problem):
         if not (self.forbids and self.mdp):
             return super().allowed_at(observations)
         row, column = split(observations, self.goal_size).state.astype(int).T
-        mask = np.ones((len(row), self.action_space.n), bool)  # type: ignore[attr-defined]
+        mask = np.ones((len(row), self.action_space.n), np.bool_)  # type: ignore[attr-defined]
         mask[:, : self.mdp.num_actions] = self.mdp.allowed[row * grid_shape(self.mdp)[1] + column]
         return mask
 

@@ -73,8 +73,8 @@ class Problem:
         """`low` and `width` in an observation's shape: (x - low) / width puts bytes in [0, 1]."""
         shape = self.observation_space.shape or ()
         if self.legacy:
-            width = 255 if self.observation_space.dtype == np.uint8 else 1
-            return np.zeros(shape, np.uint8), np.full(shape, width, np.uint8)
+            top = 255 if self.observation_space.dtype == np.uint8 else 1
+            return np.zeros(shape, np.uint8), np.full(shape, top, np.uint8)
         low, width = self.translation.byte_ranges()
         return low.reshape(shape), width.reshape(shape)
 

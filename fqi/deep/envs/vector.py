@@ -48,8 +48,9 @@ class GymEnvironments:
         self.observation, reward, terminated, truncated, info = self._envs.step(action)
         reset = terminated | truncated
         self.allowed = next_allowed = self._mask(info)
-        if self._forbids and reset.any():
-            next_allowed = np.where(reset[:, None], self._mask(info["final_info"]), self.allowed)
+        if next_allowed is not None and reset.any():
+            last = info["final_info"]["action_mask"].astype(bool)
+            next_allowed = np.where(reset[:, None], last, next_allowed)
         return Step(
             observation=before,
             action=action,
