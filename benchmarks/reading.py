@@ -55,14 +55,14 @@ def main() -> None:
         folder = write_runs(Path(scratch), flags.runs, flags.iterations)
         for _ in range(3):
             for name, read in readers.items():
-                start = time.perf_counter()
+                start = time.process_time()
                 tables[name] = read(folder)
-                seconds[name].append(time.perf_counter() - start)
+                seconds[name].append(time.process_time() - start)
     ours, theirs = tables.values()
     theirs = theirs.drop(columns="automatic", errors="ignore")
     pd.testing.assert_frame_equal(ours[list(theirs)], theirs)
     rows = [[name, flags.runs, len(ours), f"{min(times):.2f} s"] for name, times in seconds.items()]
-    timing.print_table(rows, ["Reader", "Runs", "Rows", "Best of 3"])
+    timing.print_table(rows, ["Reader", "Runs", "Rows", "CPU time, best of 3"])
 
 
 if __name__ == "__main__":

@@ -20,8 +20,8 @@ from scipy.special import logsumexp
 
 from fqi import dp
 from fqi.analysis.statistics import Floats
-from fqi.envs import Source, identify_data, load_mdp
-from fqi.envs.loading import is_data_file
+from fqi.envs import Source, load_mdp
+from fqi.envs.loading import file_digest, is_data_file
 from fqi.envs.rendering import grid_shape
 from fqi.files import expand_home
 from fqi.fitted.catalog import OPERATORS
@@ -180,5 +180,5 @@ def _has_the_digest(
     if not re.fullmatch(r"[0-9a-f]{16}", digest) or digest == mdp._digest():
         return True
     if is_data_file(source) and is_data_file(params["env"]):
-        return digest in (identify_data(str(source)) or ())
+        return digest == file_digest(source)
     return result.get("format_version") == 1

@@ -54,21 +54,12 @@ def load_mdp(
     return with_features(mdp.replace(discount=discount, horizon=horizon), chosen)
 
 
-def identify_data(source: str) -> tuple[str, str, str] | None:
-    """A file or a Gymnasium table: its name, that without any folder, and a digest of its content.
-
-    None for a source that is code.
-    """
-    if file := _data_file(source):
-        with reading(file.path), file.path.open("rb") as content:
-            digest = hashlib.file_digest(content, "sha256").hexdigest()
-        return source, file.path.name + file.spelled_arguments, digest[:16]
-    if gym_id(part := ENVIRONMENTS.resolve(source)) is None:
+def file_digest(source: Source) -> str | None:
+    """The digest of an MDP file's bytes, as version 1 of a run has it. None for other sources."""
+    if (file := _data_file(source)) is None:
         return None
-    mdp = _make(part)  # the id alone would miss an edited environment, or a randomly drawn lake
-    arrays = [*mdp._transitions.listed(mdp.num_actions).values(), mdp.rewards, mdp.initial]
-    table = b"".join([b"%d" % mdp.horizon, *(array.tobytes() for array in arrays)])
-    return part.name, part.name, hashlib.sha256(table).hexdigest()[:16]
+    with reading(file.path), file.path.open("rb") as content:
+        return hashlib.file_digest(content, "sha256").hexdigest()[:16]
 
 
 def _make(part: Part) -> MDP:
