@@ -215,7 +215,7 @@ def test_an_update_stays_on_the_device(head):
 
 
 @pytest.mark.parametrize(
-    ("discount", "expected"), [(0.5, (-4, 30)), (0.99, (-200, 100)), (1, (-23, 40))]
+    ("discount", "expected"), [(0.5, (-4, 30)), (0.99, (-200, 100)), (1, (-25, 40))]
 )
 def test_only_rewards_that_can_repeat_add_up(discount, expected):
     """Action 0 loops for 1 or -2, 1 ends for 30 or -3, and 2 is forbidden."""
@@ -231,12 +231,28 @@ def test_only_rewards_that_can_repeat_add_up(discount, expected):
     assert possible_returns(mdp) == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("env", ["cliffwalk", "garnet", "gym:Taxi-v4"])
-def test_atoms_hold_every_target_of_an_mdp(env):
-    with built("c51", env=env, arch="2") as (agent, ctx):
-        low, high = agent._head.atoms[[0, -1]].tolist()
-    q = fqi.solve(ctx.mdp).q
-    assert low < q.min() <= q.max() < high
+def test_a_penalty_that_no_optimal_policy_pays_counts_once():
+    mdp = fqi.load_mdp("gym:CliffWalking-v1", discount=0.95)
+    assert possible_returns(mdp) == pytest.approx((-100 - 0.95 * 20, 0))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_range_holds_every_return_of_the_optimal_policy(seed):
+    """The worst and the best path, by dense backups, of a small MDP with uneven rewards."""
+    rng = np.random.default_rng(seed)
+    state, action, _ = np.indices((4, 3, 2))
+    following = rng.integers(-1, 4, state.shape)
+    reward = rng.normal(size=state.shape) * rng.choice([1, 1, 100], (4, 3, 1))
+    columns = state, action, following, np.full(state.shape, 0.5), reward
+    mdp = fqi.MDP(*map(np.ravel, columns), discount=0.8)
+    policy, extremes = fqi.solve(mdp).q.argmax(axis=1), []
+    for extreme in (np.min, np.max):
+        q = np.zeros((4, 3))
+        for _ in range(100):
+            q = extreme(reward + 0.8 * np.append(q[range(4), policy], 0)[following], axis=2)
+        extremes.append(extreme(q))
+    low, high = possible_returns(mdp)
+    assert low - 1e-6 <= extremes[0] <= extremes[1] <= high + 1e-6
 
 
 def test_a_range_that_misses_an_mdps_returns_is_refused():

@@ -139,13 +139,13 @@ def test_it_learns_the_value_of_the_policy_with_its_random_actions(td_lambda):
     assert last.v_error_rms_all == pytest.approx(np.sqrt(np.mean(error**2)), abs=1e-6)
 
 
-def test_only_mse_finds_the_mean_of_large_skewed_returns():
+def test_the_default_loss_finds_the_mean_of_large_skewed_returns():
     rows = [(0, 0, 1, 0.25), (0, 0, -1, 0.75), (1, 0, -1, 1)]
     lottery = from_rows(rows, [[0], [8]], initial=[1, 0], discount=1, horizon=5)
     settings = {"env": lottery, "arch": OneHot, "td_lambda": 1, "buffer_size": 2000, **PLAIN_SGD}
     runs = [
-        deep.run("td-lambda", loss=loss, lr=0.01, steps=400, **settings)
-        for loss in ("mse", "square_or_abs")
+        deep.run("td-lambda", **loss, lr=0.01, steps=400, **settings)
+        for loss in ({}, {"loss": "square_or_abs"})
     ]
     # 0.75 * 2 V = 0.25 * 1, as the pull of a large error is capped.
     assert [run.agent.values(np.array([0]))[0] for run in runs] == pytest.approx([2, 1 / 6], 0.2)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fqi.deep.agent import Context
-from fqi.deep.step import Step
+from fqi.deep.step import Flags, Step
 from fqi.mdp import MDP
 from fqi.mdp.transitions import END
 
@@ -66,20 +66,35 @@ class Support:
 
 
 def possible_returns(mdp: MDP) -> tuple[float, float]:
-    """Bounds on any return, and on 0. A reward that ends the episode can come only once."""
+    """Bounds on 0, and on the return of any action with an optimal policy after it.
+
+    Atoms that spanned a large penalty at every step would be too coarse. So where even the best
+    future cannot make up for an action's reward, that action counts only once.
+    """
     listed = mdp._listed()
-    reward = listed["reward"]
-    if reward.ndim == 2:
-        reward = reward[listed["state"], listed["action"]]
-    possible, ends = np.isfinite(reward) & (listed["prob"] > 0), listed["next_state"] == END
-    last, repeated = reward[possible & ends], reward[possible & ~ends]
-    if mdp.discount == 1:
-        return (
-            last.min(initial=0) + mdp.horizon * repeated.min(initial=0),
-            last.max(initial=0) + mdp.horizon * repeated.max(initial=0),
-        )
-    returns = np.concatenate([last, repeated / (1 - mdp.discount)])
-    return returns.min(initial=0), returns.max(initial=0)
+    possible = listed["prob"] > 0
+    state, action = listed["state"][possible], listed["action"][possible]
+    ends, paid = listed["next_state"][possible] == END, listed["reward"]
+    reward = paid[state, action] if paid.ndim == 2 else paid[possible]
+
+    def span(taken: Flags) -> tuple[float, float]:
+        """Of a policy that makes only these transitions. One that ends the episode comes once."""
+        last, repeated = reward[taken & ends], reward[taken & ~ends]
+        if mdp.discount == 1:
+            return (
+                last.min(initial=0) + mdp.horizon * repeated.min(initial=0),
+                last.max(initial=0) + mdp.horizon * repeated.max(initial=0),
+            )
+        returns = np.concatenate([last, repeated / (1 - mdp.discount)])
+        return returns.min(initial=0), returns.max(initial=0)
+
+    allowed = mdp.allowed[state, action]
+    _, high = span(allowed)
+    assured, _ = span(action == mdp.rewards.argmax(axis=1)[state])
+    may_be_optimal = mdp.rewards[state, action] + mdp.discount * high >= assured
+    low, _ = span(may_be_optimal)
+    after_any_action = reward + mdp.discount * low * ~ends
+    return after_any_action[allowed].min(initial=low), high
 
 
 def seen_returns(rewards: list[float], discount: float, *, cut: bool) -> tuple[float, float]:

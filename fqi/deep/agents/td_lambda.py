@@ -1,6 +1,6 @@
 """Evaluation of a fixed expert from a buffer of its games (Bengio, Pineau and Precup, 2020).
 
-    G_t = r_t + γ ((1 - λ) V_target(s_{t+1}) + λ G_{t+1}),   loss = mean min(d², |d|),   d = V - G
+    G_t = r_t + γ ((1 - λ) V_target(s_{t+1}) + λ G_{t+1}),   loss = mean d²,   d = V - G
 
 G stays frozen from one refresh of the target network to the next. A step of the run is an update.
 """
@@ -38,6 +38,7 @@ class TDLambda:
         "steps": 20_000,
         "buffer_size": 20_000,
         "target_period_updates": 100,
+        "loss": "mse",  # these rewards are not clipped, and only this loss aims at their mean
         "lr": 1e-3,
         "probe_period_updates": 250,
     }
