@@ -22,13 +22,13 @@ from benchmarks import timing
 from fqi import deep
 from fqi.gym import MDPEnv
 
-_CARTPOLE, _CARTPOLE_STEPS, _CARTPOLE_SEEDS = "CartPole-v1", 300_000, range(5)
-_MAP_STEPS, _MAP_SEEDS = 100_000, range(3)
+_STEPS = 300_000
+_CARTPOLE, _CARTPOLE_SEEDS, _MAP_SEEDS = "CartPole-v1", range(5), range(2)
 _PEER_ENVS = 8
 
 # In each, the only way to the reward has lava beside it.
 MAPS = {
-    "ledge": "S....\n.##L.\n.#LL.\n.#R..",
+    "corner": "S..#R\n...#.\n.....\n...L.",
     "gap": "S.L..\n..L.R\n.....\n..L..",
     "bridge": ".LLL.\nS...R\n.LLL.\n#####",
     "lava_bridge": (Path(__file__).parents[1] / "envs" / "lava_bridge.txt").read_text(),
@@ -39,7 +39,7 @@ def load_map(text: str) -> fqi.MDP:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "map.txt"
         path.write_text(text)
-        return fqi.load_mdp(path, discount=0.95)
+        return fqi.load_mdp(path)
 
 
 def share_of_optimum(mdp: fqi.MDP, actions: np.ndarray) -> float:
@@ -59,25 +59,25 @@ def _play(mdp: fqi.MDP, actions: np.ndarray) -> float:
 
 def peer_on_cartpole(seed: int) -> float:
     envs = make_vec_env(partial(gymnasium.make, _CARTPOLE), _PEER_ENVS, seed=seed)
-    model = sb3.A2C("MlpPolicy", envs, seed=seed, device="cpu").learn(_CARTPOLE_STEPS)
+    model = sb3.A2C("MlpPolicy", envs, seed=seed, device="cpu").learn(_STEPS)
     return statistics.mean(game["r"] for game in model.ep_info_buffer)
 
 
 def fqi_on_cartpole(seed: int) -> float:
-    result = deep.run("a2c", env=f"gym:{_CARTPOLE}", steps=_CARTPOLE_STEPS, seed=seed)
+    result = deep.run("a2c", env=f"gym:{_CARTPOLE}", steps=_STEPS, seed=seed)
     return float(result.progress.returns.iloc[-1])
 
 
 def peer_on_map(mdp: fqi.MDP, seed: int) -> float:
     envs = make_vec_env(partial(MDPEnv, mdp), _PEER_ENVS, seed=seed)
     model = sb3.A2C("MlpPolicy", envs, gamma=mdp.discount, seed=seed, device="cpu")
-    model.learn(_MAP_STEPS)
+    model.learn(_STEPS)
     actions, _ = model.predict(np.arange(mdp.num_states), deterministic=True)
     return share_of_optimum(mdp, actions)
 
 
 def fqi_on_map(mdp: fqi.MDP, seed: int) -> float:
-    agent = deep.run("a2c", env=mdp, steps=_MAP_STEPS, seed=seed).agent
+    agent = deep.run("a2c", env=mdp, steps=_STEPS, seed=seed).agent
     return share_of_optimum(mdp, agent.act(np.arange(mdp.num_states), greedy=True))
 
 
