@@ -47,6 +47,11 @@ def is_run_file(path: Path) -> bool:
     )
 
 
+def without_folders(name: str) -> str:
+    """A setting that names a file, such as old/maze.txt(noise=0.1) or old/my.py:f, without old/."""
+    return re.sub(r"(?:^.*?|\S*)/(?=[^/]+?\.(?:py:|\w+\s*(?:\(|$)))", "", name)
+
+
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
     """Write strict JSON, whole or not at all."""
     with replacing(path) as file:

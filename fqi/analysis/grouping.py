@@ -16,7 +16,7 @@ import pandas as pd
 from fqi.analysis.columns import check_name, setting_names
 from fqi.analysis.finding import UNKNOWN
 from fqi.analysis.statistics import Floats
-from fqi.run_folder import AUTOMATIC, DIGEST_SUFFIX, MISHAPS
+from fqi.run_folder import AUTOMATIC, DIGEST_SUFFIX, MISHAPS, without_folders
 
 Names = str | Sequence[str]
 
@@ -30,7 +30,6 @@ _IDLE = re.compile(
     r"diagnostic|log_proj_qstar|snapshot_every|(.*\.)?"
     r"(seed|exp_name|exp_id|unique_id|uuid|log_dir)"
 )
-_FOLDERS = re.compile(r"(?:^.*?|\S*)/(?=[^/]+?\.(?:py:|\w+\s*(?:\(|$)))")
 _DIGEST_LETTERS = 6
 
 
@@ -228,7 +227,7 @@ def _labels(first: pd.DataFrame, name: str) -> list[str]:
     files = list(zip(values, _digests(first, name), strict=True))
     spellings: defaultdict[str, defaultdict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
     for path, digest in set(files):
-        spellings[_FOLDERS.sub("", path)][digest].add(path)
+        spellings[without_folders(path)][digest].add(path)
     labels = {}
     for short, versions in spellings.items():
         paths = [path for spelled in versions.values() for path in spelled]
@@ -255,35 +254,29 @@ def _has_versions(first: pd.DataFrame, name: str) -> bool:
 
 
 def _digests(first: pd.DataFrame, name: str) -> list[str]:
-    """A setting's digests. Two kinds differ with other settings, and then mark no version.
+    """A setting's digests.
 
-    That of a user's features is of their values, which follow from the environment. A suite
-    environment has a revision only at the discounts and horizons at which its score was revised.
+    That of a user's features is of their values, which follow from the environment. So it marks a
+    version only if it varies on one environment.
     """
     digests = _as_texts(first[name + DIGEST_SUFFIX])
-    if name not in ("features", "env"):
+    if name != "features":
         return digests
     shorts = _short_names(first, name)
-    causes = [_labels(first, x) for x in (["env"] if name == "features" else _OF_THE_ENV)]
-    seen: dict[tuple[str, ...], str] = {}
+    seen: dict[tuple[str, str], str] = {}
     in_two_versions = set()
-    for digest, short, *cause in zip(digests, shorts, *causes, strict=True):
-        if seen.setdefault((short, *cause), digest) != digest:
+    for digest, short, env in zip(digests, shorts, _labels(first, "env"), strict=True):
+        if seen.setdefault((short, env), digest) != digest:
             in_two_versions.add(short)
     for i, (digest, short) in enumerate(zip(digests, shorts, strict=True)):
-        is_revision = digest.startswith("r")
-        if short in in_two_versions:
-            continue
-        if name == "features" and digest and not is_revision:
+        if digest and not digest.startswith("r") and short not in in_two_versions:
             digests[i] = "values"
-        elif name == "env" and is_revision and ":" not in short:
-            digests[i] = ""
     return digests
 
 
 def _short_names(first: pd.DataFrame, name: str) -> list[str]:
     paths = _as_texts(first[name]) if name in first else [""] * len(first)
-    shorts = {path: _FOLDERS.sub("", path) for path in set(paths)}
+    shorts = {path: without_folders(path) for path in set(paths)}
     return [shorts[path] for path in paths]
 
 

@@ -111,10 +111,10 @@ def _name_parts(plan: Plan) -> dict[str, Named]:
 def _name_env(plan: Plan) -> Named:
     source, problem = plan.values["env"], plan.problem
     if problem.mdp and plan.values["features"] == "own":
-        return name_mdp(source, problem.mdp, problem.oracle)
+        return name_mdp(source, problem.mdp)
     if problem.mdp:  # which has other features than it was built with
         built = load_mdp(source, plan.values["discount"], plan.values["horizon"])
-        return name_mdp(source, built, problem.oracle)
+        return name_mdp(source, built)
     part, revision = ENVIRONMENTS.resolve(source), f"r{_SAMPLED_REVISION}"
     if not (source.startswith(ATARI) or gym_id(part)):
         return Named(part.name, digest_of(revision, name_part(part).digest or ""))
@@ -139,6 +139,7 @@ def _describe(task: DeepTask, named: Mapping[str, Named]) -> Description:
         named=named,
         resolved=resolved,
         leading=("env", "agent"),
+        oracle=plan.problem.oracle,
     )
 
 

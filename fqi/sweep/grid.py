@@ -82,7 +82,7 @@ def _name_parts(plan: Plan, cache: Cache) -> dict[str, Named]:
             cache[key] = _name_part(part, plan)
         by_setting[part.kind].append(cache[key])
     if (plan.source_mdp,) not in cache:
-        cache[plan.source_mdp,] = name_mdp(plan.settings.env, plan.source_mdp, plan.oracle)
+        cache[plan.source_mdp,] = name_mdp(plan.settings.env, plan.source_mdp)
     named = {setting: join(several) for setting, several in by_setting.items()}
     return named | {"env": cache[plan.source_mdp,]}
 
@@ -105,6 +105,7 @@ def _describe(plan: Plan, named: Mapping[str, Named]) -> Description:
         named=named,
         resolved=plan.resolved | {"backend": plan.backend},
         leading=("env", "wscheme", "arch"),
+        oracle=plan.oracle,
     )
 
 

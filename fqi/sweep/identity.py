@@ -20,7 +20,7 @@ from fqi.envs.loading import is_data_file, spelled_one_way
 from fqi.mdp import MDP
 from fqi.oracle import Oracle
 from fqi.registry import Part, SourceFile
-from fqi.run_folder import AUTOMATIC, DIGEST_SUFFIX, RESULT_FILE, read_params
+from fqi.run_folder import AUTOMATIC, DIGEST_SUFFIX, RESULT_FILE, read_params, without_folders
 from fqi.sweep.job import Job
 from fqi.sweep.tasks import Task
 
@@ -28,8 +28,6 @@ Params = dict[str, Any]
 
 _SLUG_LENGTH = 100
 _RUN_FOLDER = re.compile(r".+-[0-9a-f]{10}")  # one that the user has renamed is no sweep's to touch
-# The folders before a file's name, as in old/maze.txt(noise=0.1) or policy_churn old/my.py:f.
-_FOLDERS = re.compile(r"(?:^.*?|\S*)/(?=[^/]+?\.(?:py:|\w+\s*(?:\(|$)))")
 
 
 @dataclass(frozen=True)
@@ -57,6 +55,7 @@ def describe(
     named: Mapping[str, Named],
     resolved: Mapping[str, Any],
     leading: Sequence[str],
+    oracle: Oracle | None,
 ) -> Description:
     """`resolved` has the values that are really used of the settings that fqi may choose.
 
@@ -64,10 +63,12 @@ def describe(
     """
     asked = {**given, **{setting: it.name for setting, it in named.items()}}
     digests = {setting + DIGEST_SUFFIX: it.digest for setting, it in named.items() if it.digest}
+    if oracle and oracle.is_short_sighted:  # revision 1 normalised its returns by the expert's
+        digests["discount" + DIGEST_SUFFIX] = "r2"
     automatic = [name for name in resolved if asked[name] in (None, "auto")]
     params = {**asked, **resolved, **digests, AUTOMATIC: automatic}
 
-    shown = _without_folders(asked | digests)
+    shown = _with_short_names(asked | digests)
     words = [*(shown[name] for name in leading), f"seed{shown['seed']}"]
     for name in asked:
         if name not in (*leading, "seed") and asked[name] != defaults.get(name):
@@ -78,7 +79,7 @@ def describe(
 
 def identity(params: Mapping[str, Any]) -> str:
     """A text that is the same for two runs exactly if they are the same run."""
-    counted = {name: x for name, x in _without_folders(params).items() if name != AUTOMATIC}
+    counted = {name: x for name, x in _with_short_names(params).items() if name != AUTOMATIC}
     return json.dumps(counted, sort_keys=True)
 
 
@@ -100,7 +101,7 @@ def place_jobs(runs: Iterable[Description], out: Path) -> list[Job]:
     return list(jobs.values())
 
 
-def name_mdp(source: Source, mdp: MDP, oracle: Oracle | None) -> Named:
+def name_mdp(source: Source, mdp: MDP) -> Named:
     """The MDP that was built counts, not the text that it was built from.
 
     The suite is known by its names, as its last digits may differ between machines.
@@ -110,8 +111,7 @@ def name_mdp(source: Source, mdp: MDP, oracle: Oracle | None) -> Named:
     part = ENVIRONMENTS.resolve(source)
     if not part.is_builtin:
         return Named(part.name, mdp._digest())
-    is_rescored = oracle is not None and oracle.is_short_sighted  # since revision 1
-    return Named(part.name, revision_digest(part.revision + is_rescored))
+    return Named(part.name, revision_digest(part.revision))
 
 
 def name_part(part: Part | SourceFile) -> Named:
@@ -141,7 +141,7 @@ def join(several: Sequence[Named]) -> Named:
     name = " ".join(each.name for each in several)
     if not any(each.digest for each in several):
         return Named(name)
-    short_names = [_FOLDERS.sub("", each.name) for each in several]
+    short_names = [without_folders(each.name) for each in several]
     return Named(name, digest_of(*short_names, *(each.digest or "" for each in several)))
 
 
@@ -157,11 +157,11 @@ def digest_of(*contents: str | bytes) -> str:
     return digest.hexdigest()[:16]
 
 
-def _without_folders(params: Mapping[str, Any]) -> Params:
+def _with_short_names(params: Mapping[str, Any]) -> Params:
     short = dict(params)
     for name, value in params.items():
         if name + DIGEST_SUFFIX in params:
-            short[name] = _FOLDERS.sub("", str(value))
+            short[name] = without_folders(str(value))
     return short
 
 

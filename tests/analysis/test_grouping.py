@@ -171,12 +171,12 @@ def test_a_users_features_are_one_version_on_all_environments(tmp_path):
 
 def test_a_score_revised_at_one_discount_makes_no_second_environment(tmp_path):
     write_run(tmp_path, [1], discount=0.9)
-    write_run(tmp_path, [3], discount=0.1, env_digest="r2")
+    write_run(tmp_path, [3], discount=0.1, discount_digest="r2")
     found = paired_differences(fqi.load_results(tmp_path), Y, by="discount", baseline=0.9)
     assert list(found.value) == [2]
     write_run(tmp_path, [5], discount=0.1, seed=1)
     found = aggregate(fqi.load_results(tmp_path), Y, by=["env", "discount"])
-    assert rows(found, "env", "value") == [["e", 5], ["e", 1], ["e@r2", 3]]
+    assert rows(found, "discount", "value") == [["0.1", 5], ["0.1@r2", 3], ["0.9", 1]]
 
 
 def test_a_crowded_figure_pools_no_versions(tmp_path):
