@@ -35,7 +35,17 @@ def ours(mdp: fqi.MDP, threads: int) -> tuple[float, ArrayLike]:
     return seconds, solution.v
 
 
-def quantecon_methods(mdp: fqi.MDP) -> dict[str, Solver]:
+def corridor(size: int, discount: float) -> fqi.MDP:
+    """Each step costs 1 until the last state, and a move forwards or back succeeds with 0.8."""
+    state, action, fails = np.indices((size, 2, 2)).reshape(3, -1)
+    moved = np.clip(state + 1 - 2 * action, 0, size - 1)
+    successor = np.where((fails == 1) | (state == size - 1), state, moved)
+    reward = np.full((size, 2), -1.0)
+    reward[-1] = 0
+    return fqi.MDP(state, action, successor, np.where(fails, 0.2, 0.8), reward, discount=discount)
+
+
+def quantecon_methods(mdp: fqi.MDP, *, mixes_slowly: bool = False) -> dict[str, Solver]:
     state, action = np.indices(mdp.rewards.shape).reshape(2, -1)
     problem = DiscreteDP(mdp.rewards.flatten(), csr_matrix(mdp), mdp.discount, state, action)
     problem.solve("mpi", max_iter=1)  # Numba compiles
@@ -45,6 +55,8 @@ def quantecon_methods(mdp: fqi.MDP) -> dict[str, Solver]:
         result = problem.solve(method, epsilon=TOL, max_iter=10_000, k=k)
         return time.perf_counter() - start, result.v
 
+    if mixes_slowly:
+        return {"pi": partial(run, "pi")}
     methods = {f"mpi, k={k}": partial(run, "mpi", k) for k in (3, 5, 7, 10, 20, 40, 80)}
     methods["vi"] = partial(run, "vi")
     if mdp.rewards.size <= _MAX_PAIRS_TO_FACTORISE:
@@ -103,6 +115,9 @@ def main(threads: int = 1) -> None:
         for name, mdp in mdps.items()
         for peer, methods in peers.items()
     ]
+    slow = corridor(100_000, 0.9999)
+    methods = quantecon_methods(slow, mixes_slowly=True)
+    rows.append(["corridor", "QuantEcon", *compare(slow, methods, threads)])
     headers = ["MDP", "Peer", "Its best method", "Peer's time", "fqi's time", "Ratio"]
     print(f"solve to {TOL:g}; threads: {threads}")
     timing.print_table(rows, headers)

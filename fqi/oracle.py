@@ -120,7 +120,7 @@ def _best_return(mdp: MDP) -> float:
 def solve_for_q_star(mdp: MDP, ent_wt: float) -> dp.Solution:
     """Solve closely enough to measure errors against, at any scale of rewards."""
     solution = dp.solve(mdp, ent_wt, _TOLERANCE, allow_unconverged=True, threads=1, progress=False)
-    if solution.error_bound <= _USABLE_ERROR * np.abs(solution.v).max():
+    if solution.converged and solution.error_bound <= _USABLE_ERROR * np.abs(solution.v).max():
         return solution
     try:
         return dp.solve(mdp, ent_wt, threads=1, progress=False)  # its tolerance follows the scale

@@ -158,6 +158,20 @@ def test_tiny_rewards_beside_an_ordinary_penalty_still_decide_the_policy():
     assert_array_equal(fqi.solve(mdp).policy[0], [0, 1, 0])
 
 
+@pytest.mark.parametrize("ent_wt", [0, 0.1])
+def test_a_trap_of_huge_cost_does_not_blur_the_states_that_avoid_it(ent_wt):
+    problem = random_problem(0, 20)
+    problem.discount = 0.9999
+    problem.P[:, :, 1] += problem.P[:, :, 0]
+    problem.P[:, :, 0] = 0
+    problem.P[0], problem.P[:, 0] = np.eye(20)[0], np.eye(20)[0]
+    problem.R[:, 0] = -np.inf
+    expected = fqi.solve(problem.mdp(), ent_wt)
+    problem.R[:, 0], problem.R[0] = 0, -1e12
+    for solve in fqi.solve, solve_for_q_star:
+        assert_allclose(solve(problem.mdp(), ent_wt).v[1:], expected.v[1:], rtol=0, atol=1e-7)
+
+
 def test_values_of_zero_are_reached():
     mdp = slippery_grid(5, 0.95, step_reward=0)
     rows = mdp._transitions.listed(4)
@@ -205,13 +219,17 @@ def test_a_long_corridor_with_a_choice_takes_few_rounds(discount, second, ent_wt
     assert solution.error_bound <= 1e-8
 
 
-def test_a_wide_graph_is_not_factorised():
-    """Its LU factors would be nearly dense, with 400 million entries."""
-    rng, size = np.random.default_rng(0), 20_000
-    state = np.repeat(np.arange(size), 4)
-    successor = np.where(state == 0, -1, rng.integers(size, size=state.size))
-    mdp = fqi.MDP(state, 0 * state, successor, [0.25] * state.size, -np.ones((size, 1)), discount=1)
-    solution = fqi.evaluate_policy(mdp, np.ones((size, 1)))
+@pytest.mark.parametrize("length", [1, 3000])
+def test_a_wide_graph_is_solved_without_factorising_it(length):
+    """Random states, whose LU factors would be nearly dense, and a slippery corridor out."""
+    wide = 10_000
+    state = np.repeat(np.arange(wide + length), 4)
+    anywhere = np.random.default_rng(0).integers(wide + 1, size=state.size)
+    successor = np.where(state < wide, anywhere, state + np.resize([1, 1, 1, -1], state.size))
+    successor[successor == wide + length] = -1
+    steps = np.ones((wide + length, 1))
+    mdp = fqi.MDP(state, 0 * state, successor, np.full(state.size, 0.25), -steps, discount=1)
+    solution = fqi.evaluate_policy(mdp, steps)
     assert_allclose(transition_matrix(mdp) @ solution.v - 1, solution.v, rtol=1e-14)
 
 

@@ -6,6 +6,7 @@ import math
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.optimize import linprog
 
 import fqi
 from fqi.oracle import solve_for_q_star
@@ -215,6 +216,41 @@ def test_among_equal_actions_the_policy_takes_the_quickest():
     solution = fqi.solve(mdp)
     assert_array_equal(solution.v, 1)
     assert_array_equal(solution.policy[:, 0], 1)
+
+
+def test_a_corridor_with_an_exit_at_each_end_is_left_by_the_one_that_pays():
+    """The gambler's ruin, with a choice of which way the odds of 4 to 1 lie."""
+    size = 5000
+    moves = [
+        (s, a, s + step if s + step < size else -1, prob)
+        for s, a in np.ndindex(size, 2)
+        for step, prob in zip((1, -1) if a else (-1, 1), (0.8, 0.2), strict=True)
+    ]
+    reward = np.zeros((size, 2))
+    reward[-1] = 0.2, 0.8
+    solution = fqi.solve(from_rows(moves, reward, discount=1), max_iterations=100)
+    assert_allclose(solution.v, 1 - 0.25 ** np.arange(1, size + 1), rtol=0, atol=1e-12)
+    assert_array_equal(solution.policy[:, 1], 1)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_larger_mdps_match_a_linear_program(seed):
+    """V* is the least V with V ≥ TV, and V ≥ 0 wherever a policy can rest for nothing."""
+    problem, rng = random_problem(seed, 30, ends=True, forbids=True), np.random.default_rng(seed)
+    problem.discount, ends = 1, problem.P.sum(axis=2) < 0.9
+    costs = rng.choice([0, 0, -1, -0.3], ends.shape)
+    gains = np.where(ends, problem.R, costs)
+    problem.R = np.where(problem.allowed, gains, -np.inf)
+    resting = np.ones(30, dtype=bool)
+    for _ in resting:
+        resting = ((problem.R == 0) & (problem.P @ ~resting == 0)).any(axis=1)
+    program = linprog(
+        np.ones(30),
+        A_ub=(problem.P - np.eye(30)[:, None])[problem.allowed],
+        b_ub=-problem.R[problem.allowed],
+        bounds=[(0 if rests else None, None) for rests in resting],
+    )
+    assert_allclose(fqi.solve(problem.mdp()).v, program.x, rtol=0, atol=1e-6)
 
 
 @pytest.mark.parametrize("pits", [0, 0.01, 0.1])

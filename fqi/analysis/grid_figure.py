@@ -18,7 +18,7 @@ LIGHT = ListedColormap(colormaps["YlGnBu_r"](np.linspace(0.35, 1, 256)))
 
 _CELL_INCHES, _SIDE_INCHES = 0.7, (4.0, 11.0)
 _MAX_SIDE_WITH_NUMBERS, _MAX_SIDE_WITH_ARROWS = 16, 128
-_DECIMALS = 7  # beyond them, the default tolerance would make noise of a value of 0
+_NOISE = 1e-7  # what the default tolerance may make of a value of 0, where the largest is 1
 _FAINTEST_SHARE = 0.1  # of the likeliest action's, that is still drawn
 
 
@@ -33,9 +33,11 @@ def draw_solution(mdp: MDP, solution: Solution, title: str) -> Figure:
     figure.colorbar(image, label="value", aspect=max(5, 5 * shape[0] * cell))
     numbered = max(shape) <= _MAX_SIDE_WITH_NUMBERS
     if numbered:
+        sizes = np.abs(solution.v)
+        shown = np.where(sizes <= _NOISE * min(1, sizes.max()), 0, solution.v)
         for s in np.flatnonzero(~walls).tolist():
             y, x = divmod(s, shape[1])
-            text = f"{round(solution.v[s], _DECIMALS) + 0.0:.3g}"
+            text = f"{shown[s]:.3g}"
             axes.text(x, y + 0.46, text, ha="center", va="bottom", fontsize=min(11, 12 * cell))
     draw_policy(axes, mdp, solution.policy, cell, raised=numbered)
     axes.set_title(title, fontsize="medium", parse_math=False)

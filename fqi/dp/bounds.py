@@ -64,12 +64,19 @@ class Tolerance:
             return True
         return self._tol is None and not cut_short and found.value_error <= DEFAULT_TOL * size
 
+    def suits_every_state(self, found: Found) -> bool:
+        """Whether the error is small beside the least values too, and not only the largest."""
+        if self._tol is not None or found.value_error <= DEFAULT_TOL:
+            return True
+        least = max(float(np.abs(found.v).min()), self._least_reward)
+        return found.value_error <= DEFAULT_TOL * least
+
     @cached_property
     def _least_reward(self) -> float:
-        """A scale for values that are all 0."""
-        sizes = np.abs(self._mdp.rewards)
-        least = float(sizes.min(where=sizes > 0, initial=self._ent_wt or 1))
-        return max(least, 1e20 * UNDERFLOW)
+        """A scale for values that are 0."""
+        sizes = np.abs(np.append(self._mdp.rewards, self._ent_wt))
+        sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
+        return max(float(sizes.min()), 1e20 * UNDERFLOW) if sizes.size else 1
 
 
 @dataclass(frozen=True)

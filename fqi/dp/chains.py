@@ -7,6 +7,7 @@ Either only proposes corrections to a residual that is found in `long double`.
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,8 @@ from fqi.dp.loops import strong_components
 
 _ALWAYS_NARROW = 500
 _WORK_PER_ENTRY = 1000  # what the densest part of a factorisation may cost
-_KRYLOV_TOLERANCE, _KRYLOV_STEPS = 1e-10, 2000
+_KRYLOV_TOLERANCE, _KRYLOV_STEPS = 1e-10, 600
+_LEAST_REDUCTION = 1e-3  # of the residual, for those steps to have been of use
 _MOST_REFINEMENTS = 60
 _USABLE_ERROR = 1e-6  # relative to the values
 
@@ -26,7 +28,7 @@ Solver = Callable[[Doubles], Doubles]
 
 
 class IllConditionedError(Exception):
-    """The chain lingers for so long that float64 loses sight of its end."""
+    """The chain lingers for so long that its equations cannot be solved."""
 
 
 class Chain:
@@ -63,8 +65,8 @@ class Chain:
         """From (K,) to (N,)."""
         return self._choices.total(self._shares * numbers)
 
-    def values(self, reward: Wide) -> tuple[Wide, float]:
-        """V for a `reward` per pair, by iterative refinement, and an estimate of its error."""
+    def values(self, reward: Wide) -> tuple[Wide, Wide]:
+        """V for a `reward` per pair, by iterative refinement, and the last step that it took."""
         paid, error = self._choices.paying(reward), math.inf
         v = self._correction(self.mean(reward))
         size = float(np.abs(v).max())
@@ -78,7 +80,7 @@ class Chain:
                 break
         if error > _USABLE_ERROR * size:
             raise IllConditionedError
-        return v, error
+        return v, step
 
 
 def _solver(matrix: Any) -> Solver:
@@ -130,12 +132,21 @@ def _krylov(matrix: Any) -> Solver:
 
     order = _against_the_flow(matrix)
     ordered = matrix[order][:, order]
-    sweep = _factorise(sparse.tril(ordered), "NATURAL")
+    forwards = sparse.tril(ordered)
+    # Along a corridor with slips, a sweep's news fades, unless each step back counts as staying.
+    lumped = forwards + sparse.diags_array(sparse.triu(ordered, 1).sum(axis=1))
+    sweeps = [_factorise(forwards, "NATURAL")]
+    with suppress(IllConditionedError):
+        sweeps.append(_factorise(lumped, "NATURAL"))
 
     def solve(b: Doubles) -> Doubles:
         x = np.empty_like(b)
-        x[order] = sweep(_bicgstab(lambda y: ordered @ sweep(y), b[order]))
-        return x
+        while sweeps:
+            with suppress(IllConditionedError):
+                x[order] = sweeps[0](_bicgstab(lambda y: ordered @ sweeps[0](y), b[order]))
+                return x
+            del sweeps[0]
+        raise IllConditionedError
 
     return solve
 
@@ -166,6 +177,8 @@ def _bicgstab(apply: Solver, b: Doubles) -> Doubles:
             break
         before, rho = rho, dot(shadow, residual)
         direction = residual + rho / before * alpha / omega * (direction - omega * moved)
+    if not dot(residual, residual) < _LEAST_REDUCTION**2 * dot(b, b):
+        raise IllConditionedError
     return x
 
 

@@ -32,7 +32,7 @@ from fqi.dp.loops import (
 from fqi.dp.progress import Progress
 from fqi.mdp import MDP, Table
 
-_PLATEAUS = (1e-13, 1e-10)  # relative steps between values that may count as level
+_LEVEL, _NEARLY_LEVEL = 1e-13, 1e-10  # relative steps between the values of a plateau
 _GOOD_GUESS = 0.01  # how far from its own policy's values a guess may be, relative to their size
 _TIE_IN_STEPS = 1e-6
 _NEVER = 1e-12  # a probability below which a soft policy has given an action up
@@ -63,7 +63,7 @@ class Direct:
         taken = advantage.value >= choices.largest(advantage.value)[choices.owner] - near
         excess = choices.paying(advantage.value + advantage.noise)
         above = improving.flat_ceiling(excess)
-        if above > aim / 2:
+        if above > self._enough(size):
             above = min(above, float(self._ceiling(excess, found.chosen, size).max()))
         below = self._shortfall(choices.select(np.flatnonzero(taken)), found.v)
         return self._found(found.v, _equal_shares(choices, taken), max(above, below))
@@ -82,19 +82,20 @@ class Direct:
             v = self._optimum_to_an_end(choices, guess).v
         else:
             v = self._optimum(guess).v
-        error, change = math.inf, math.inf
+        error, settled = math.inf, 0
         with suppress(IllConditionedError):
             while True:
-                residual, _, shares = _soft_backup(choices, v, ent_wt)
+                residual, noise, shares = _soft_backup(choices, v, ent_wt)
                 _refuse_soft_loop(choices, shares)
                 chain = Chain(choices, shares)
-                step, _ = chain.values(residual[choices.owner])
-                before, change = change, _size(step)
-                is_noise = before / 2 <= change <= TIE * (_size(v) + ent_wt)
-                if is_noise or change <= 4 * WIDE_ROUNDOFF * _size(v) or self._progress.left < 1:
+                # A residual that looks like rounding may still add up, so it gets one more step.
+                rounding = 2 * noise + improving.rounding_of(v) * chain.leaving
+                settled += bool((np.abs(residual) <= rounding).all())
+                if settled == 2 or self._progress.left < 1:
                     break
+                step, _ = chain.values(residual[choices.owner])
                 v = v + step
-                self._progress.count(1, "change", change)
+                self._progress.count(1, "change", _size(step))
             error = _error(choices, chain, v, lambda paid, w: _soft_backup(paid, w, ent_wt)[:2])
         return self._found(v, _soft_backup(self._all, v, ent_wt)[2], error)
 
@@ -126,35 +127,27 @@ class Direct:
         choices = self._all
         greedy = choices.best(choices.advantage(guess.astype(np.longdouble)).value)
         to_the_best = np.arange(choices.owner.size) == greedy[guess.argmax()]
-        policies = [greedy]
-        for exits in (to_the_best, self._mdp._transitions.end_prob[choices.origin]):
-            route = head_for(choices, exits)
-            route = np.where(route < 0, greedy, route)
-            if not any(np.array_equal(route, policy) for policy in policies):
-                policies.append(route)
-        tried = []
-        for policy in policies:
-            with suppress(IllConditionedError):
-                tried.append(improving.evaluate(choices, policy))
-        if not tried:
-            raise IllConditionedError
-        start = tried[0]
-        if len(tried) > 1:
-            # Following, in each state, the policy that is best there is no worse than any of them.
-            winner = np.argmax([policy.v for policy in tried], axis=0)
-            start = improving.evaluate(choices, np.choose(winner, [each.chosen for each in tried]))
-        return improving.iterate(choices, start, self._progress)
+        routes = [
+            head_for(choices, exits)
+            for exits in (to_the_best, self._mdp._transitions.end_prob[choices.origin])
+        ]
+        policies = [greedy, *(np.where(route < 0, greedy, route) for route in routes)]
+        return improving.iterate(choices, improving.best_of(choices, policies), self._progress)
 
     def _optimum_to_an_end(self, choices: Choices, guess: Doubles) -> Evaluated:
         """Undiscounted, among the policies that end."""
         gain = choices.advantage(guess.astype(np.longdouble)).value
         greedy = choices.best(np.where(choices.leaving > 0, gain, -np.inf))
         start = None
-        if not closed_classes(choices.select(greedy))[1].any():
+        if improving.ends(choices, greedy):
             with suppress(IllConditionedError):
                 start = improving.evaluate(choices, greedy)
         if start is None or np.abs(start.v - guess).max() > _GOOD_GUESS * _size(start.v):
-            start = improving.evaluate(choices, head_for(choices, choices.leak))
+            prize = np.where(choices.leak > 0, choices.reward / choices.leaving, -np.inf)
+            to_any = head_for(choices, choices.leak)
+            to_the_best = head_for(choices, choices.leak * (prize == prize.max()))
+            policies = [to_any, np.where(to_the_best < 0, to_any, to_the_best)]
+            start = improving.best_of(choices, policies)
         return improving.iterate(choices, start, self._progress)
 
     def _best_total(self, guess: Doubles) -> Found:
@@ -168,10 +161,12 @@ class Direct:
             raise EndlessError(member[loop.state], loop.does) from None
         v = found.v[group]
         advantage = choices.advantage(v)
-        tied = free | (advantage.value >= -improving.tie_margin(choices, v, advantage))
-        tied[merged.origin[found.chosen]] = True
-        above = self._surplus(choices, v, tied)
-        soonest = self._soonest(choices, tied)
+        known = free.copy()  # pairs that are known to lead to an end in good time
+        known[merged.origin[found.chosen]] = True
+        tied = known | (advantage.value >= -improving.tie_margin(choices, v, advantage))
+        _refuse_swinging_loop(choices, v, tied)
+        above = self._surplus(choices, v, known)
+        soonest = self._soonest(choices, tied, known)
         below = self._shortfall(choices.select(soonest), v)
         # To stop is to stay among the pairs of the free loop.
         stops = np.zeros(choices.num_states, dtype=bool)
@@ -180,7 +175,7 @@ class Direct:
         taken[choices.origin[soonest[~stops[choices.owner[soonest]]]]] = True
         return self._found(v, _equal_shares(self._all, taken), max(above, below))
 
-    def _soonest(self, choices: Choices, tied: Mask) -> Indices:
+    def _soonest(self, choices: Choices, tied: Mask, known: Mask) -> Indices:
         """The tied pairs that end in the fewest expected steps. Waiting ties, but earns nothing."""
         is_stop = choices.origin < 0
         can_stop = choices.largest(tied & is_stop)[choices.owner]
@@ -188,9 +183,10 @@ class Direct:
         if timed.owner.size == timed.num_states:
             return timed.origin
         timed = timed.paying(np.full(timed.owner.size, -1))
-        chosen = head_for(timed, timed.leak)
+        chosen = _route_by(timed, (known | is_stop)[timed.origin])
         with suppress(IllConditionedError):
-            found = improving.iterate(timed, improving.evaluate(timed, chosen), self._progress)
+            start = improving.best_of(timed, [chosen, head_for(timed, timed.leak)])
+            found = improving.iterate(timed, start, self._progress)
             soonest = np.abs(timed.advantage(found.v).value) <= _TIE_IN_STEPS
             soonest[found.chosen] = True
             chosen = np.flatnonzero(soonest)
@@ -201,15 +197,19 @@ class Direct:
         advantage = taken.advantage(v)
         loss = taken.paying(advantage.noise - advantage.value)
         flat, size = improving.flat_ceiling(loss), _size(v)
-        if flat <= self._tolerance.aim(size) / 2:
+        if flat <= self._enough(size):
             return flat
         return min(flat, float(self._ceiling(loss, loss.best(loss.reward), size).max()))
 
+    def _enough(self, size: float) -> float:
+        """A bound that is not worth improving on."""
+        return max(self._tolerance.aim(size) / 2, 2.0**-52 * size)
+
     def _ceiling(self, excess: Choices, chosen: Indices, size: float) -> Wide:
-        enough = self._tolerance.aim(size) / 4
+        enough = self._enough(size)
         return improving.ceiling(excess, chosen, size=size, enough=enough, progress=self._progress)
 
-    def _surplus(self, choices: Choices, v: Wide, tied: Mask) -> float:
+    def _surplus(self, choices: Choices, v: Wide, known: Mask) -> float:
         """The most by which V* exceeds V at γ = 1.
 
         On a plateau of V a policy can dawdle for ages, and an allowance for rounding in each step
@@ -217,28 +217,27 @@ class Direct:
         """
         from scipy.sparse import csgraph, csr_array
 
-        self._refuse_swinging_loop(choices, v, tied)
         surplus, size = math.inf, _size(v)
         source, target = choices.owner[choices.entry_pair], choices.moves.indices
         is_free = (choices.reward == 0)[choices.entry_pair]
         source, target = source[is_free], target[is_free]
         step = np.abs(v[source] - v[target]).astype(np.float64)
-        for plateau in _PLATEAUS:
-            level = step <= plateau * size
+        for margin in (_LEVEL * np.abs(v[source]), _LEVEL * size, _NEARLY_LEVEL * size):
+            level = step <= margin
             edges = (np.ones(level.sum()), (source[level], target[level]))
             graph = csr_array(edges, shape=(v.size, v.size))
             group = csgraph.connected_components(graph, directed=False)[1].astype(np.int64)
-            surplus = min(surplus, self._surplus_if_merged(choices, v, tied, group))
-            if surplus <= self._tolerance.aim(size) / 2 or level.all():
+            surplus = min(surplus, self._surplus_if_merged(choices, v, known, group))
+            if surplus <= self._enough(size) or level.all():
                 break
         return surplus
 
-    def _surplus_if_merged(self, choices: Choices, v: Wide, tied: Mask, group: Indices) -> float:
-        merged = choices.merge(group, np.ones_like(tied))
-        tied = tied[merged.origin]
+    def _surplus_if_merged(self, choices: Choices, v: Wide, known: Mask, group: Indices) -> float:
+        merged = choices.merge(group, np.ones_like(known))
+        known = known[merged.origin]
         loop, free = end_components(merged, merged.reward == 0)
         merged, group = merged.merge(loop, ~free), loop[group]
-        tied = tied[merged.origin]
+        known = known[merged.origin]
         raised = np.full(merged.num_states, -np.inf, dtype=np.longdouble)
         np.maximum.at(raised, group, v)
         advantage = merged.advantage(raised)
@@ -246,20 +245,9 @@ class Direct:
         is_even = np.abs(advantage.value) <= improving.tie_margin(merged, raised, advantage)
         loop, even = end_components(merged, is_even)
         excess = merged.paying(advantage.value + advantage.noise).merge(loop, ~even)
-        usable = excess.select(np.flatnonzero(tied[excess.origin]))
-        start = usable.origin[head_for(usable, usable.leak)]
+        start = _route_by(excess, known[excess.origin])
         w = self._ceiling(excess, start, _size(v))
         return float((raised[group] - v + w[loop[group]]).max())
-
-    def _refuse_swinging_loop(self, choices: Choices, v: Wide, tied: Mask) -> None:
-        """Round a tied loop, the total so far is V(start) - V(now), which may beat every end."""
-        if not (choices.reward[tied] > 0).any() or v.min() >= 0:
-            return
-        loop, inside = end_components(choices, tied)
-        gaining = np.isin(loop, loop[choices.owner[inside & (choices.reward > 0)]])
-        suspects = np.flatnonzero(gaining & (v < -TIE * _size(v)))
-        if suspects.size:
-            raise EndlessError(suspects[0], EndlessError.SWINGS)
 
     def _found(self, v: Wide, shares: Doubles, error: float) -> Found:
         choices, shape = self._all, self._mdp.rewards.shape
@@ -279,6 +267,12 @@ def _size(v: Wide) -> float:
     return float(np.abs(v).max())
 
 
+def _route_by(choices: Choices, usable: Mask) -> Indices:
+    """A policy that ends, of the `usable` pairs."""
+    some = choices.select(np.flatnonzero(usable))
+    return some.origin[head_for(some, some.leak)]
+
+
 def _equal_shares(choices: Choices, taken: Mask) -> Doubles:
     shares: Doubles = taken / choices.total(taken.astype(np.float64))[choices.owner]
     return shares
@@ -296,6 +290,17 @@ def _soft_backup(choices: Choices, v: Wide, ent_wt: float) -> tuple[Wide, Double
     in_softening = WIDE_ROUNDOFF * (16 * rivals * ent_wt + 2 * np.abs(best).astype(np.float64))
     noise = 2 * choices.total(shares * advantage.noise) + in_softening
     return best + ent_wt * np.log(total), noise, shares
+
+
+def _refuse_swinging_loop(choices: Choices, v: Wide, tied: Mask) -> None:
+    """Round a tied loop, the total so far is V(start) - V(now), which may beat every end."""
+    if not (choices.reward[tied] > 0).any() or v.min() >= 0:
+        return
+    loop, inside = end_components(choices, tied)
+    gaining = np.isin(loop, loop[choices.owner[inside & (choices.reward > 0)]])
+    suspects = np.flatnonzero(gaining & (v < -TIE * _size(v)))
+    if suspects.size:
+        raise EndlessError(suspects[0], EndlessError.SWINGS)
 
 
 def _refuse_soft_loop(choices: Choices, shares: Doubles) -> None:

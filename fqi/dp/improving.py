@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fqi import _core
-from fqi.dp.bounds import UNDERFLOW
+from fqi.dp.bounds import TIE, UNDERFLOW
 from fqi.dp.chains import Chain, IllConditionedError
 from fqi.dp.choices import WIDE_ROUNDOFF, Advantage, Choices, Doubles, Indices, Mask, Wide
 from fqi.dp.loops import EndlessError, closed_classes
@@ -35,20 +35,53 @@ Margin = Callable[[Choices, Wide, Advantage], Doubles]
 class Evaluated(NamedTuple):
     chosen: Indices  # (N,): each state's pair
     v: Wide
-    error: float  # an estimate
+    last_step: Wide  # of V's refinement, which estimates its error
+
+
+def rounding_of(v: Wide) -> Doubles:
+    """How far from exact each value may be, even after the best of solves."""
+    size: Doubles = np.abs(v).astype(np.float64)
+    return 16 * WIDE_ROUNDOFF * size + _NEGLIGIBLE * float(size.max()) + UNDERFLOW
 
 
 def tie_margin(choices: Choices, v: Wide, advantage: Advantage) -> Doubles:
     """How large each pair's advantage must be, to be more than rounding."""
-    size = np.abs(v).astype(np.float64)
-    in_values = 16 * WIDE_ROUNDOFF * size + _NEGLIGIBLE * size.max() + UNDERFLOW
     in_terms = INPUT_ROUNDING * advantage.size + advantage.noise
-    return in_terms + in_values[choices.owner] * choices.leaving
+    return in_terms + rounding_of(v)[choices.owner] * choices.leaving
 
 
 def evaluate(choices: Choices, chosen: Indices) -> Evaluated:
     followed = choices.select(chosen)
     return Evaluated(chosen, *Chain(followed, np.ones(chosen.size)).values(followed.reward))
+
+
+def best_of(choices: Choices, policies: list[Indices]) -> Evaluated:
+    """Follow, in each state, the policy that is best there. That is no worse than any of them."""
+    best = None
+    for n, policy in enumerate(policies):
+        if any(np.array_equal(policy, earlier) for earlier in policies[:n]):
+            continue
+        with suppress(IllConditionedError):
+            other = evaluate(choices, policy)
+            best = other if best is None else _combine(choices, best, other)
+    if best is None:
+        raise IllConditionedError
+    return best
+
+
+def _combine(choices: Choices, one: Evaluated, other: Evaluated) -> Evaluated:
+    lead, margin = other.v - one.v, TIE * np.abs(one.v).max()
+    if (lead <= margin).all():
+        return one
+    if (lead >= -margin).all():
+        return other
+    chosen = np.where(lead > margin, other.chosen, one.chosen)
+    return evaluate(choices, chosen) if ends(choices, chosen) else one
+
+
+def ends(choices: Choices, chosen: Indices) -> bool:
+    """Whether a policy ends from every state, as a discounted one always does."""
+    return choices.discount < 1 or not closed_classes(choices.select(chosen))[1].any()
 
 
 def iterate(
@@ -70,9 +103,10 @@ def iterate(
             before, current = current, evaluate(choices, chosen)
         except IllConditionedError:
             break
-        rise = float((current.v - before.v).max())
-        progress.count(1, "change", rise)
-        if rise <= 2 * (before.error + current.error):
+        rise = current.v - before.v
+        progress.count(1, "change", float(rise.max()))
+        doubt = np.abs(before.last_step) + np.abs(current.last_step)
+        if (rise <= 2 * doubt + 4 * WIDE_ROUNDOFF * np.abs(current.v)).all():
             break
     return current
 

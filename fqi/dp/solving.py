@@ -130,12 +130,14 @@ class _Task:
             return self._solve_directly(None)
         found = self._sweep(self._mdp, min(PATIENCE_SWEEPS, self._progress.left))
         is_slow = self._progress.iterations == PATIENCE_SWEEPS
-        if self._tolerance.accepts(found, cut_short=is_slow) or not self._progress.left:
+        is_accepted = self._tolerance.accepts(found, cut_short=is_slow)
+        if (is_accepted and self._tolerance.suits_every_state(found)) or not self._progress.left:
             return found
         if not is_slow and self._tol and self._tol < np.spacing(np.abs(found.v).max()):
             return found  # float64 cannot even hold the values that closely
         direct = self._solve_directly(found)
-        if direct.error_bound < found.error_bound:
+        is_closer = direct.error_bound < found.error_bound
+        if is_closer or self._tolerance.accepts(direct, cut_short=False):
             return direct
         if is_slow and self._progress.left > PATIENCE_SWEEPS:
             return self._sweep(self._mdp, self._progress.left)

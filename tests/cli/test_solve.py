@@ -141,6 +141,12 @@ def test_the_figure_has_the_values_and_an_arrow_per_best_move():
     assert_array_equal(drawn[-1], [1, 2, 0, -1])
 
 
+def test_the_figure_keeps_tiny_values():
+    mdp = from_rows([(0, 0, -1, 1), (1, 0, -1, 1)], [[2e-9], [0]], grid_shape=(1, 2))
+    axes = draw_solution(mdp, fqi.solve(mdp), "").axes[0]
+    assert [text.get_text() for text in axes.texts] == ["2e-09", "0"]
+
+
 @pytest.mark.parametrize("source", ["grid16onehot", "gym:FrozenLake-v1", "gym:CliffWalking-v1"])
 def test_directions_are_read_off_the_transitions(source):
     steps = {"stay": [0, 0], "up": [-1, 0], "down": [1, 0], "left": [0, -1], "right": [0, 1]}
