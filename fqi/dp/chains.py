@@ -189,8 +189,8 @@ def _against_the_flow(matrix: Any) -> NDArray[np.int64]:
 
     group, edges = strong_components(matrix), matrix.tocoo()
     inner = group[edges.row] == group[edges.col]
-    row, column, weight = edges.row[inner], edges.col[inner], edges.data[inner]
-    by_leak = np.lexsort((-np.bincount(row, weight), group))
+    row, column = edges.row[inner].astype(np.int32), edges.col[inner].astype(np.int32)
+    by_leak = np.lexsort((-np.bincount(row, edges.data[inner]), group))
     leakiest = by_leak[np.unique(group[by_leak], return_index=True)[1]]
     backwards = sparse.csr_array((np.ones(row.size), (column, row)), shape=matrix.shape)
     return np.lexsort((csgraph.dijkstra(backwards, indices=leakiest, min_only=True), group))
