@@ -11,6 +11,7 @@ from fqi.checks import unknown_name
 Chosen = Mapping[str, str | None]  # the user's own title for a column, or None for no such column
 
 TABLE_COLUMNS = ("state", "action", "next_state", "probability", "reward")
+ENDS = ("terminated", "done")  # they differ only in a log, at a time limit
 
 _SEPARATORS = ",;\t"
 _SEARCHED_LINES, _SEARCHED_BYTES = 100, 100_000
@@ -52,7 +53,7 @@ def find_header(text: bytes, columns: Sequence[str], chosen: Chosen) -> Header |
         decoded = line.decode(errors="ignore")  # the search may end inside a character
         for separator in _SEPARATORS:
             titles = next(csv.reader([decoded], delimiter=separator, skipinitialspace=True))
-            named = {own.get(title_key(title)) or _meaning(title) for title in titles}
+            named = {own.get(title_key(title)) or meaning(title) for title in titles}
             if (found := len(named.intersection(columns))) > most:
                 best, most = Header(number, end, separator, titles, found), found
         if most == len(columns):
@@ -76,7 +77,7 @@ def match_columns(
             positions[column] = _only(exact or alike, titles, column)
     unread = [i for i in range(len(titles)) if i not in positions.values()]
     for column in (*required, *optional):
-        matches = [i for i in unread if _meaning(titles[i]) == column]
+        matches = [i for i in unread if meaning(titles[i]) == column]
         full = [i for i in matches if _letters(titles[i]).removesuffix("s") == _letters(column)]
         if matches and column not in chosen:
             positions[column] = _only(full or matches, titles, column)
@@ -105,7 +106,8 @@ def _letters(title: str) -> str:
     return re.sub(r"[\W_]", "", title)
 
 
-def _meaning(title: str) -> str | None:
+def meaning(title: str) -> str | None:
+    """The column that a title usually stands for."""
     key = title_key(title)
     return next((column for column, names in _SPELLINGS.items() if re.fullmatch(names, key)), None)
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fqi.envs.cells import Mask, padded_decimals
-from fqi.envs.headers import TABLE_COLUMNS, Chosen
+from fqi.envs.headers import ENDS, TABLE_COLUMNS, Chosen
 from fqi.envs.numbering import Numbering, number
 from fqi.envs.spelling import END_WORDS, slips
 from fqi.envs.tables import Codes, Rows, read_table, refuse_unread_end
@@ -24,12 +24,12 @@ _SHOWN_NAMES = 10
 
 def read_table_mdp(path: Path, chosen: Chosen) -> MDP:
     """Load a table. A pair without rows is forbidden, and a state without rows ends the episode."""
-    return MDP(**_listed(read_table(path, TABLE_COLUMNS, ["terminated", "done"], chosen), chosen))
+    return MDP(**_listed(read_table(path, TABLE_COLUMNS, ENDS, chosen), chosen))
 
 
 def _listed(rows: Rows, chosen: Chosen) -> dict[str, Any]:
     """The arguments of the MDP."""
-    flags = [rows.flags(column) for column in ("terminated", "done") if column in rows.columns]
+    flags = [rows.flags(column) for column in ENDS if column in rows.columns]
     done = np.any(flags, axis=0) if flags else np.zeros(len(rows.columns["state"]), dtype=bool)
     with ThreadPoolExecutor(1) as pool:  # the states take as long as all the rest
         numbered = pool.submit(number, rows, "state", "next_state", done=done)
@@ -63,9 +63,8 @@ def _listed(rows: Rows, chosen: Chosen) -> dict[str, Any]:
     allowed = allowed_pairs(listed, reward, (states.count, actions.count))
     has_rows = np.zeros(states.count + 1, dtype=bool)  # the last entry is END's
     has_rows[state] = True
-    if not flags and "done" not in chosen:
-        moves_on = has_rows[next_state]
-        refuse_unread_end(rows, lambda flagged: bool((flagged & moves_on).any()))
+    if "done" not in chosen:
+        refuse_unread_end(rows, lambda flagged: has_rows[next_state[flagged]].any())
     _refuse_slips(rows, states, state, next_state, has_rows, allowed)
     _warn_of_ends(rows, states, next_state, has_rows)
     prob = normalised(listed, allowed, first_row, _decimals(rows)).prob

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from fqi.envs import cells
 from fqi.envs.cells import Mask
-from fqi.envs.headers import Chosen, Header, find_header, match_columns, title_key
+from fqi.envs.headers import ENDS, Chosen, Header, find_header, match_columns, meaning, title_key
 from fqi.envs.text import MAX_TEXT_BYTES, read_utf8
 from fqi.mdp.archive import open_archive
 from fqi.mdp.samples import Numbers
@@ -84,9 +84,13 @@ class Rows:
 
 
 def refuse_unread_end(rows: Rows, could_end: Callable[[Mask], Any]) -> None:
-    """Refuse a column of true and false under an unknown title, if its true rows `could_end`."""
+    """Refuse a column of true and false that is not read, if its true rows `could_end`.
+
+    Beside a column of ends that is read, only a title that means an end too is doubtful.
+    """
+    has_ends = any(column in rows.columns for column in ENDS)
     for title, column in rows.unread:
-        if _COUNTERS.fullmatch(title_key(title)):
+        if _COUNTERS.fullmatch(title_key(title)) or (has_ends and meaning(title) not in ENDS):
             continue
         if np.isnan(cells.flags_in(_labels([_as_text(column[:100])]).names)).any():
             continue  # which spares reading the whole of it
@@ -197,14 +201,14 @@ def _parse(text: bytes, header: Header, least_width: int) -> tuple[Any, NDArray[
 
 def _fitted(text: str, header: Header, least_width: int, line: int) -> list[str]:
     """A row with as many cells as the header."""
-    if text.count('"') % 2:
-        raise ValueError(f"line {line}: a quotation mark is not closed")
     try:
         row = next(csv.reader([text], delimiter=header.separator, skipinitialspace=True))
     except csv.Error as error:
         raise ValueError(f"line {line}: {error}") from None
     width = len(header.titles)
     if "".join(row if len(row) < least_width else row[width:]).strip():
+        if text.count('"') % 2:
+            raise ValueError(f"line {line}: a quotation mark is not closed")
         advice = _COMMA_ADVICE if header.separator == "," and len(row) > width else ""
         raise ValueError(
             f"line {line}: the header has {width} cells, but this row has {len(row)}{advice}"

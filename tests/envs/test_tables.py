@@ -285,6 +285,13 @@ def test_true_and_false_under_another_title_are_never_dropped(flag):
     assert fqi.solve(fqi.load_mdp("mdp.csv(done=None)")).v == pytest.approx(20)
 
 
+def test_a_second_column_of_ends_must_agree():
+    header = f"{HEADER.strip()},slipped,terminated,absorbing\n"
+    assert fqi.solve(load(f"{header}a,go,a,1,1,1,0,0\n")).v == pytest.approx(20)
+    with pytest.raises(ValueError, match="the column 'absorbing' holds true and false"):
+        load(f"{header}a,go,a,1,1,0,0,1\n")
+
+
 def test_a_row_number_is_no_flag():
     assert load(f",id,{HEADER}0,0,a,go,a,1,1\n1,1,a,stay,a,1,0\n").num_actions == 2
 
