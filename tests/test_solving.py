@@ -21,6 +21,9 @@ from exact import true_error
 from examples import corridor, forest, from_rows, one_state, slippery_grid
 
 on_every_path = pytest.mark.usefixtures("simd_path")
+needs_long_double = pytest.mark.skipif(
+    np.finfo(np.longdouble).nmant < 63, reason="long double is double here"
+)
 
 
 @st.composite
@@ -121,7 +124,7 @@ def test_a_few_long_rows_among_short_ones(ent_wt):
     assert_allclose(solution.q, problem.q_star(ent_wt), rtol=0, atol=1e-8)
 
 
-@pytest.mark.skipif(np.finfo(np.longdouble).nmant < 63, reason="long double is double here")
+@needs_long_double
 @pytest.mark.parametrize(("discount", "scale"), [(0.99, 1e4), (0.99999, 0.1)])
 def test_large_values_still_reach_the_default_tolerance(discount, scale):
     rng = np.random.default_rng(0)
@@ -159,6 +162,7 @@ def test_tiny_rewards_beside_an_ordinary_penalty_still_decide_the_policy():
 
 
 @pytest.mark.parametrize("ent_wt", [0, 0.1])
+@needs_long_double
 def test_a_trap_of_huge_cost_does_not_blur_the_states_that_avoid_it(ent_wt):
     problem = random_problem(0, 20)
     problem.discount = 0.9999
@@ -196,6 +200,7 @@ def test_the_bound_of_linear_algebra_covers_rounding(problem, ent_wt, tol, evalu
 
 @pytest.mark.parametrize("discount", [0.9999, 1])
 @pytest.mark.parametrize("numbering", ["forwards", "backwards", "shuffled"])
+@needs_long_double
 def test_a_long_corridor_has_its_closed_form(discount, numbering):
     cell = np.arange(100_000 if numbering == "forwards" else 10_000)
     shuffled = np.random.default_rng(0).permutation(cell)
@@ -212,6 +217,7 @@ def test_a_long_corridor_has_its_closed_form(discount, numbering):
 
 @pytest.mark.parametrize("discount", [0.9999, 1])
 @pytest.mark.parametrize(("second", "ent_wt"), [("back", 0), ("rest", 0), ("back", 0.1)])
+@needs_long_double
 def test_a_long_corridor_with_a_choice_takes_few_rounds(discount, second, ent_wt):
     mdp = corridor(10_000, discount, slips_back=True, second=second)
     solution = fqi.solve(mdp, ent_wt, max_iterations=4500)
