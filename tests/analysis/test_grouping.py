@@ -176,7 +176,7 @@ def test_a_score_revised_at_one_discount_makes_no_second_environment(tmp_path):
     assert list(found.value) == [2]
     write_run(tmp_path, [5], discount=0.1, seed=1)
     found = aggregate(fqi.load_results(tmp_path), Y, by=["env", "discount"])
-    assert rows(found, "discount", "value") == [["0.1", 5], ["0.1@r2", 3], ["0.9", 1]]
+    assert rows(found, "discount", "value") == [[0.1, 5], ["0.1@r2", 3], [0.9, 1]]
 
 
 def test_a_crowded_figure_pools_no_versions(tmp_path):
