@@ -60,6 +60,7 @@ bench: build .venv/extra-atari .venv/extra-benchmarks
 	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks.solving
 	$(BIN)/python -m benchmarks.deep
+	$(BIN)/python -m benchmarks.learning
 	$(BIN)/python -m benchmarks.sweeping
 	$(BIN)/python -m benchmarks.reading
 

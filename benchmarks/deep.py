@@ -68,6 +68,7 @@ def our_speed(agent: str, steps: int, **settings: float) -> float:
 def main(rounds: str = "3") -> None:
     torch.set_num_threads(usable_cores())
     dqn = {"warmup_steps": _WARMUP_STEPS, "epsilon_start": 0.02, "loss": "huber"}
+    dqn |= {"max_grad_norm": 0}
     cases = {"dqn": (_peer_dqn, _DQN_STEPS, dqn), "a2c": (_peer_a2c, _A2C_STEPS, {})}
     rows = []
     for agent, (make, steps, settings) in cases.items():
