@@ -103,7 +103,8 @@ def test_a_gradient_of_zero_has_a_cosine_of_zero():
     ],
 )
 def test_cosines_are_those_of_plain_autograd(agent, objective, env):
-    result = deep.run(agent, env=env, horizon=6, steps=1, num_envs=1, eval_episodes=0)
+    played = 32 if agent == "a2c" else 1  # its V is 0 until it has seen a rollout
+    result = deep.run(agent, env=env, horizon=6, steps=played, num_envs=1, eval_episodes=0)
     result.save("agent.pt")
     buffer = Expert(expert_file("agent.pt"), result._plan, epsilon=1, trust=False).fill(6)
     gradients = Gradients(find_critic(result.agent.unwrapped, objective), buffer, objective)
