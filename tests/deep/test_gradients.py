@@ -114,7 +114,7 @@ def test_cosines_are_those_of_plain_autograd(agent, objective, env):
         given = network(torch.from_numpy(buffer.games.observations(steps[[step]], **when)))
         return given[1] if agent == "a2c" else result.agent._head.q(given)[0]
 
-    discount = 0.99 if env.startswith("atari:") else 0.95
+    discount = 0.95 if env == "grid16onehot" else 0.99
     for step in steps:
         target = buffer._reward[step] + discount * outputs(step, following=True).max()
         value = outputs(step)[0 if agent == "a2c" else buffer.games.actions[step]]
