@@ -15,8 +15,10 @@ from fqi.mdp.samples import Numbers
 Mask = NDArray[np.bool_]
 
 _FLAGS = {
-    **dict.fromkeys(["1", "1.0", "1,0", "true", "t", "yes", "y", "wahr", "vrai"], 1.0),
-    **dict.fromkeys(["0", "0.0", "0,0", "false", "f", "no", "n", "falsch", "faux", ""], 0.0),
+    **dict.fromkeys(["1", "1.0", "1,0", "true", "t", "yes", "y", "x"], 1.0),
+    **dict.fromkeys(["wahr", "vrai", "verdadero"], 1.0),
+    **dict.fromkeys(["0", "0.0", "0,0", "false", "f", "no", "n", ""], 0.0),
+    **dict.fromkeys(["falsch", "faux", "falso"], 0.0),
 }
 _INTEGER = r"0|-?[1-9]\d*"
 _WHOLE = r"[+-]?(0|[1-9]\d*)(\.\d*|,00?)?([eE]\+?\d\d?)?"  # also 12.0, 12,0 and 1.2e+01

@@ -24,11 +24,14 @@ from fqi.mdp.transitions import check_size
 Codes = NDArray[np.int32]
 
 _NUMBERS = ("probability", "reward")  # every other column is read as text
-# Columns that count, and so are no flags even where they hold only 0 and 1.
-_COUNTERS = re.compile(
-    r"|unnamed\d*|.*(id|idx|index|indexlevel\d|number|count|step|time)s?"
-    r"|ep|episode|t|i|n|no|row|line|run|seed|trial|weight|version"
+# Columns that count or measure, and so are no flags even where they hold only 0 and 1.
+_QUANTITIES = re.compile(
+    r"(?!.*(last|final|end|termin|done))"
+    r"(|unnamed\d*|.*(id|idx|index|indexlevel\d|number|count|step|time|cost|duration|length)s?"
+    r"|ep|episode|t|i|n|no|row|line|run|seed|trial|weight|version|price|quantity|distance)"
 )
+# Columns in which it is false that marks an end.
+_GOING_ON = re.compile(r"(is)?(no[nt](done|termina).*|continu.*|alive|masks?|discounts?)")
 _THREADED_BYTES = 2**22
 _COMMA_ADVICE = "; decimal commas need quotes, or semicolons between the cells"
 
@@ -90,17 +93,25 @@ def refuse_unread_end(rows: Rows, could_end: Callable[[Mask], Any]) -> None:
     """
     has_ends = any(column in rows.columns for column in ENDS)
     for title, column in rows.unread:
-        if _COUNTERS.fullmatch(title_key(title)) or (has_ends and meaning(title) not in ENDS):
+        is_inverted = _GOING_ON.fullmatch(key := title_key(title))
+        if has_ends and meaning(title) not in ENDS:
+            continue
+        if _QUANTITIES.fullmatch(key) and not is_inverted:
             continue
         if np.isnan(cells.flags_in(_labels([_as_text(column[:100])]).names)).any():
             continue  # which spares reading the whole of it
         names, (codes,) = _labels([_as_text(column)])
         values = cells.flags_in(names)
-        if not np.isnan(values).any() and could_end(values[codes] == 1):
-            raise ValueError(
-                f"the column {title!r} holds true and false; if true ends the episode, say so with "
-                f"--columns done={title!r}, and if not, with --columns done=none"
-            )
+        if np.isnan(values).any() or not could_end(values[codes] == (0 if is_inverted else 1)):
+            continue
+        if is_inverted:
+            advice = "if false ends the episode, add its opposite as a column done"
+        else:
+            advice = f"if true ends the episode, say so with --columns done={title!r}"
+        raise ValueError(
+            f"the column {title!r} holds true and false; {advice}, "
+            "and if not, say --columns done=none"
+        )
 
 
 def read_table(
@@ -132,7 +143,10 @@ def _read_csv(text: bytes, required: Sequence[str], chosen: Chosen, match: _Matc
     header = find_header(text, required, chosen)
     if header is None:
         cause = "no header was found" if text.strip() else "it is empty"
-        raise ValueError(f"{cause}; a table starts with a line such as {','.join(required)}")
+        raise ValueError(
+            f"{cause}; a table starts with a line such as {','.join(required)}, "
+            "or has its titles named by --columns"
+        )
     try:
         positions = match(header.titles)
     except ValueError as error:
@@ -251,6 +265,7 @@ def _read_arrays(path: Path, match: _Match) -> Rows:
     with open_archive(path) as archive:
         titles = [archive.names[i] for i in match(archive.names).values()]
         arrays = archive.read(titles)
+        others = {name: archive.vector(name) for name in archive.names if name not in titles}
     for title, values in arrays.items():
         check_size("transitions", values.size)
         if values.shape[1:] not in ((), (1,)) or not values.ndim:
@@ -259,6 +274,8 @@ def _read_arrays(path: Path, match: _Match) -> Rows:
             raise ValueError(f"{title} must hold numbers or names, not {values.dtype}")
         if len(values) != (count := len(arrays[titles[0]])):
             raise ValueError(f"{title} has {len(values)} entries, and {titles[0]} {count}")
+    arrays |= {name: x for name, x in others.items() if x is not None and len(x) == count}
+    titles = list(arrays)
     native = {"b": bool, "i": np.int64, "u": np.uint64, "f": np.float64, "S": object, "U": object}
     columns = [pa.chunked_array([x.ravel().astype(native[x.dtype.kind])]) for x in arrays.values()]
     return _rows(titles, columns, match(titles), lambda row: f"transition {row}")

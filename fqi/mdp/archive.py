@@ -32,6 +32,18 @@ class Archive:
         _check_bytes(sum(self._members[name].file_size for name in names))
         return {name: _narrowed(self._read(name)) for name in names}
 
+    def vector(self, name: str) -> NDArray[Any] | None:
+        """An array that nobody asked for, if it is a single row or column of numbers."""
+        try:
+            with self._file.open(self._members[name]) as file:
+                np.lib.format.read_magic(file)
+                shape, _, dtype = np.lib.format.read_array_header_1_0(file)
+        except (ValueError, RuntimeError, SyntaxError, TokenError, TypeError, LookupError):
+            return None
+        if not shape or shape[1:] not in ((), (1,)) or dtype.kind not in "biuf":
+            return None
+        return self.read([name])[name]
+
     def _read(self, name: str) -> NDArray[Any]:
         member = self._members[name]
         # zipfile stops at the stated size only for these methods, which are the two of NumPy.

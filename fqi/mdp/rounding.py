@@ -58,6 +58,7 @@ def _rounding_errors(
     """Half a unit in the last place, whether a group has so many decimals or significant digits.
 
     A group was rounded to at least the length of its longest number, as zeros may be left off.
+    Only a number with three digits or more may have been rounded by itself: 0.667 beside 1/3.
     """
     is_single = prob == prob.clip(max=2).astype(np.float32)
     tolerance = prob * np.where(is_single, np.finfo(np.float32).eps / 2, _EXACT)
@@ -69,5 +70,6 @@ def _rounding_errors(
     most_decimals, most_digits = np.zeros(size, dtype=int), np.full(size, _LEAST_DIGITS)
     np.maximum.at(most_decimals, group, decimals)
     np.maximum.at(most_digits, group, decimals - zeros)
-    errors: _Numbers = 0.5 * 0.1 ** np.minimum(most_decimals[group], most_digits[group] + zeros)
+    shared = np.minimum(most_decimals[group], most_digits[group] + zeros)
+    errors: _Numbers = 0.5 * 0.1 ** np.where(decimals - zeros >= _LEAST_DIGITS, decimals, shared)
     return errors

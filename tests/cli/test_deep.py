@@ -153,3 +153,10 @@ def test_help_shows_both_defaults_and_the_list_imports_no_torch(capsys):
         [sys.executable, "-c", code], capture_output=True, text=True, check=True
     )
     assert "rainbow" in listed.stdout
+
+
+def test_columns_names_the_columns_of_an_agents_table(tmp_path, capsys):
+    (table := tmp_path / "odd.csv").write_text("s,a,after,p,r\n0,0,0,1,1\n0,1,0,1,0\n")
+    flags = ["--env", str(table), "--columns", "next_state=after", "--out", str(tmp_path / "runs")]
+    assert main(["deep", "dqn", *flags, "--dry-run"]) == 0
+    assert "error" not in capsys.readouterr().err

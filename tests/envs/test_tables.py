@@ -474,3 +474,40 @@ def test_what_could_be_read_two_ways_is_refused(text, message):
 )
 def test_padding_notes_and_old_columns_change_nothing(text):
     assert_same_mdp(load(text), load(HEADER + "a,x,a,1,2\n"))
+
+
+def two_states(title, first, second):
+    rows = f"a,go,b,1,1,{first}\nb,go,a,1,2,{second}\n"
+    Path("two.csv").write_text(f"{HEADER.strip()},{title}\n{rows}")
+    return fqi.load_mdp("two.csv", discount=0.5)
+
+
+@pytest.mark.parametrize("title", ["cost", "duration", "Step", "discount", "continues"])
+def test_a_column_of_ones_that_marks_no_end_is_ignored(title):
+    assert_allclose(fqi.solve(two_states(title, 1, 1)).v, [8 / 3, 10 / 3])
+
+
+@pytest.mark.parametrize(
+    ("title", "first", "second", "ending"),
+    [
+        ("is_last_step", 1, 0, "true"),
+        ("ends", "x", "", "true"),
+        ("not_done", 0, 0, "false"),
+        ("discount", 1, 0, "false"),
+    ],
+)
+def test_other_ways_to_mark_an_end_are_not_dropped(title, first, second, ending):
+    with pytest.raises(ValueError, match=f"{title!r} holds true and false; if {ending} ends"):
+        two_states(title, first, second)
+
+
+def test_a_slip_is_found_in_any_alphabet():
+    Path("slip.csv").write_text(f"{HEADER}низкий,go,низкй,1,1\n", encoding="utf-8")
+    with pytest.raises(ValueError, match="did you mean 'низкий'"):
+        fqi.load_mdp("slip.csv")
+
+
+@pytest.mark.parametrize("third", ["1/3", "0.333333"])
+def test_each_probability_may_be_rounded_to_its_own_length(third):
+    Path("mixed.csv").write_text(f"{HEADER}a,go,a,{third},3\na,go,a,0.667,0\n")
+    assert fqi.load_mdp("mixed.csv").rewards[0, 0] == pytest.approx(1, abs=1e-3)

@@ -8,7 +8,7 @@ from fqi.analysis.saving import may_be_our_figure
 from fqi.checks import require_extra
 from fqi.cli.deep import distill, gradients, mask, play, probe, states
 from fqi.cli.executing import count_pending, execute
-from fqi.cli.flags import Parser
+from fqi.cli.flags import Parser, add_columns, naming_columns
 from fqi.cli.options import add_options, take_options
 from fqi.cli.outputs import Output
 from fqi.cli.summing import check_sweep_outputs, summarise, summary_files
@@ -49,6 +49,8 @@ def _train(agent: str, arguments: Sequence[str]) -> int:
 
     values = vars(parser.parse(arguments))
     options, tensorboard = take_options(values), values.pop("tensorboard")
+    if columns := values.pop("columns"):
+        values["env"] = naming_columns(values.get("env", ()), columns)
     if tensorboard:
         require_extra("tensorboard", "tensorboard")
     with parser.blaming_config():
@@ -82,6 +84,7 @@ def _parser(name: str) -> Parser:
     about = "Where two defaults stand, the first is for images, and the second for anything else."
     parser = Parser(f"deep {name}".replace("%", "%%"), about)
     add_options(parser)
+    add_columns(parser, "the --env table")
     parser.add_argument("--tensorboard", action="store_true", help="also log for TensorBoard")
     images, small = (default_values(agent, small=each) for each in (False, True))
     shown = {key: [x] if x == small[key] else [x, "or", small[key]] for key, x in images.items()}
