@@ -8,7 +8,7 @@ import numpy as np
 
 from fqi.envs.origin import TABLES, DataFile, named_file, reading
 from fqi.mdp import MDP
-from fqi.mdp.samples import Indices, Samples
+from fqi.mdp.samples import Indices, Samples, final_states
 from fqi.mdp.transitions import END
 
 if TYPE_CHECKING:
@@ -47,6 +47,7 @@ def read_dataset(source: str | os.PathLike[str], mdp: MDP) -> Samples:
         next_state = _indices(rows, "next_state", mdp.state_names, mdp.num_states, done)
         pair = state * mdp.num_actions + action
         rows.refuse(~mdp.allowed.ravel()[pair], lambda row: f"{mdp._place(pair[row])} is forbidden")
+        next_state[_end_unsaid(rows, mdp, pair, next_state)] = END
         if not {"terminated", "done"} & {*rows.columns, *file.arguments}:
             may_end = mdp._transitions.end_prob[pair] > 0
             moves_on = next_state != END
@@ -65,7 +66,26 @@ def _ends(rows: "Rows", done_is_chosen: bool) -> "Mask":
     if "done" not in rows.columns:
         return np.zeros(len(rows.columns["state"]), dtype=bool)
     done = rows.flags("done")
-    return done & ~rows.flags("truncated") if "truncated" in rows.columns else done
+    if "truncated" not in rows.columns:
+        return done
+    truncated = rows.flags("truncated")
+    covers_time_limits = done[truncated].all()  # or else it is another name for `terminated`
+    return done & ~truncated if covers_time_limits else done
+
+
+def _end_unsaid(rows: "Rows", mdp: MDP, pair: Indices, next_state: Indices) -> "Mask":
+    """The rows that the MDP can make only as an end, and that agree with one.
+
+    They enter a final state, as a hole in FrozenLake is, or are `done` just at the time limit.
+    """
+    only_ends = mdp._transitions.probability(pair, next_state) == 0
+    only_ends &= mdp._transitions.end_prob[pair] > 0
+    if not only_ends.any():
+        return only_ends
+    agrees = final_states(mdp)[next_state]
+    if "done" in rows.columns and "terminated" not in rows.columns:
+        agrees |= rows.flags("done")
+    return np.asarray(only_ends & agrees)
 
 
 def _indices(

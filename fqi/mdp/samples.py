@@ -110,7 +110,8 @@ class Samples:
         pair = self.state * mdp.num_actions + self.action
         impossible = mdp._transitions.probability(pair, self.next_state) == 0
         if impossible.any():
-            impossible &= ~((self.next_state == END) & _enters_a_final_state(mdp)[pair])
+            enters_final = transition_matrix(mdp) @ final_states(mdp) > 0
+            impossible &= ~((self.next_state == END) & enters_final[pair])
         if impossible.any():
             row = int(impossible.argmax())
             if self.next_state[row] == END:
@@ -135,17 +136,13 @@ class Samples:
         vars(self).update({name: locked(column) for name, column in columns.items()})
 
 
-def _enters_a_final_state(mdp: MDP) -> NDArray[np.bool_]:
-    """The pairs that may lead to a state that pays nothing and leads to no other, (S * A,).
-
-    A log may well call that the end.
-    """
-    matrix = transition_matrix(mdp)
-    entries = matrix.tocoo()
+def final_states(mdp: MDP) -> NDArray[np.bool_]:
+    """The states that pay nothing and lead to no other, (S,). To enter one is as good as an end."""
+    entries = transition_matrix(mdp).tocoo()
     state = entries.row // mdp.num_actions
     is_final = ((mdp.rewards == 0) | ~mdp.allowed).all(axis=1)
     is_final[state[state != entries.col]] = False
-    return np.asarray(matrix @ is_final > 0)
+    return np.asarray(is_final)
 
 
 def _whole_numbers(name: str, values: ArrayLike, size: int, *, least: int) -> Indices:

@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import gymnasium
 import numpy as np
 import pandas as pd
 import pytest
@@ -175,3 +176,32 @@ def test_broken_arrays(change, message):
 def test_other_files(name, message):
     with pytest.raises(ValueError, match=f"{name}: {message}"):
         read_dataset(name, NAMED)
+
+
+@pytest.mark.parametrize("done", ["terminated", "terminated or truncated", None])
+def test_a_log_from_gymnasium_ends_where_the_lake_does(done):
+    env, log = gymnasium.make("FrozenLake-v1", max_episode_steps=4), []
+    state, _ = env.reset(seed=0)
+    for action in np.random.default_rng(0).integers(4, size=300):
+        next_state, _, terminated, truncated, _ = env.step(action)
+        log.append((state, action, next_state, terminated, truncated))
+        state = env.reset()[0] if terminated or truncated else next_state
+    log = pd.DataFrame(log, columns=["s", "a", "next", "terminated", "truncated"])
+    assert (log.terminated & log.truncated).any()
+    saved = log.assign(done=log.eval(done)) if done else log
+    samples = read(saved.drop(columns="terminated").to_csv(), fqi.load_mdp("gym:FrozenLake-v1"))
+    assert_array_equal(samples.next_state, np.where(log.terminated, -1, log.next))
+
+
+def test_done_is_an_end_at_a_time_limit_if_it_is_false_at_another():
+    samples = read("s,a,next,done,truncated\n1,0,0,1,1\n1,0,0,0,1\n")
+    assert_array_equal(samples.next_state, [-1, 0])
+
+
+def test_an_array_that_could_mark_the_ends_is_not_dropped():
+    log = {"s": [1, 1], "a": [0, 0], "next": [0, 0], "info": np.array([{}, {}]), "seed": 3}
+    np.savez("log.npz", **log, pixels=np.ones((2, 4)), score=[0.5, 1])
+    assert_array_equal(read_dataset("log.npz", NAMED).next_state, [0, 0])
+    np.savez("log.npz", **log, finished=[False, True])
+    with pytest.raises(ValueError, match="'finished' holds true and false"):
+        read_dataset("log.npz", NAMED)
