@@ -4,6 +4,7 @@ import re
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ _NEUTRAL_WRAPPERS = (
     *("RecordVideo", "RenderCollection", "HumanRendering"),
 )
 _TRIED_STEPS, _TRIED_RESETS = 5000, 5000
+_RESETS_PER_STATE, _MOST_RESETS = 30, 10**6  # so that each of many starts is seen twice
 _IMPROBABLE = 1e-9  # a count with a smaller chance than this contradicts its probability
 
 
@@ -84,7 +86,8 @@ def why_not_tabular(env: Any) -> str | None:
     try:
         table = _table(inner)
         if _is_own(inner, "step"):
-            _check_steps(inner, table)
+            with suppress(NotImplementedError):  # then the table is all that there is
+                _check_steps(inner, table)
         _initial(inner)
     except ValueError as error:
         return str(error)
@@ -112,16 +115,16 @@ def _check_steps(env: Any, table: dict[tuple[int, int], Any]) -> None:
 
     rng, actions = np.random.default_rng(0), _members(env.action_space)
     seen: dict[tuple[int, int], Counter[Any]] = defaultdict(Counter)
-    s = int(env.reset(seed=0)[0])
+    s = _reset(env, seed=0)
     for _ in range(_TRIED_STEPS):
         listed = [a for a in actions if table.get((s, a))]
         if not listed:
             raise ValueError(f"step reaches state {s}, for which P has no action")
         a = listed[rng.integers(len(listed))]
-        s_next, reward, terminated, truncated, _ = env.step(a)
+        s_next, reward, terminated, truncated, _ = _answer("step", env.step(a), 5)
         seen[s, a][outcome(s_next, reward, terminated)] += 1
         starts_again = terminated or truncated or rng.random() < 0.01
-        s = int(env.reset()[0] if starts_again else s_next)
+        s = _reset(env) if starts_again else int(s_next)
     for (s, a), counts in seen.items():
         stated: dict[Any, float] = defaultdict(float)
         for prob, *rest in table[s, a]:
@@ -130,13 +133,28 @@ def _check_steps(env: Any, table: dict[tuple[int, int], Any]) -> None:
             raise ValueError(f"step({a}) in state {s} does not follow P, so P is not its MDP")
 
 
+def _reset(env: Any, seed: int | None = None) -> int:
+    try:
+        return int(_answer("reset", env.reset(seed=seed), 2)[0])
+    except TypeError as error:
+        raise ValueError(f"its reset does not follow Gymnasium's interface: {error}") from None
+
+
+def _answer(method: str, answer: Any, count: int) -> Any:
+    if not isinstance(answer, tuple | list) or len(answer) != count:
+        raise ValueError(f"its {method} must return {count} values, as Gymnasium's interface says")
+    return answer
+
+
 def _initial(env: Any) -> dict[int, float]:
     """`initial_state_distrib`, or else equal shares for the states that `reset` gives."""
     states = _members(env.observation_space)
     counts: Counter[int] = Counter()
     if _is_own(env, "reset"):
-        env.reset(seed=0)
-        counts.update(int(env.reset()[0]) for _ in range(_TRIED_RESETS))
+        tries = min(max(_TRIED_RESETS, _RESETS_PER_STATE * len(states)), _MOST_RESETS)
+        with suppress(NotImplementedError):
+            _reset(env, seed=0)
+            counts.update(_reset(env) for _ in range(tries))
     stated = getattr(env, "initial_state_distrib", None)
     if stated is None:
         starts = counts or states

@@ -171,3 +171,28 @@ def test_gymnasiums_warnings_are_plain_text():
 def test_what_cannot_be_read_is_refused(name, message, own):
     with pytest.raises(ValueError, match=f"^gym:.*{message}"):
         fqi.load_mdp(f"gym:{name}")
+
+
+class Anywhere(gymnasium.Env):
+    observation_space = gymnasium.spaces.Discrete(1000)
+    action_space = gymnasium.spaces.Discrete(1)
+    P = tuple([[(1, state, 1, True)]] for state in range(1000))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.np_random.integers(1000), {}
+
+    def step(self, action):
+        raise NotImplementedError
+
+
+def test_a_table_needs_no_step_and_may_have_many_starts(monkeypatch):
+    spec = gymnasium.envs.registration.EnvSpec("Anywhere-v0", Anywhere)
+    monkeypatch.setitem(gymnasium.registry, spec.id, spec)
+    assert_allclose(fqi.load_mdp("gym:Anywhere-v0").initial, 0.001)
+    monkeypatch.setattr(Anywhere, "step", lambda self, action: (0, 1, True, {}))
+    with pytest.raises(ValueError, match="its step must return 5 values"):
+        fqi.load_mdp("gym:Anywhere-v0")
+    monkeypatch.setattr(Anywhere, "reset", lambda self: 0)
+    with pytest.raises(ValueError, match="its reset does not follow Gymnasium's interface"):
+        fqi.load_mdp("gym:Anywhere-v0")
