@@ -15,7 +15,8 @@ from fqi.deep.step import Array, Flags
 class Trained:
     """Takes the environment's own observations, and gives its own actions.
 
-    Every other attribute is that of the agent itself, which is `unwrapped`.
+    Every other attribute is that of the agent itself, which is `unwrapped`. So is its class, as
+    far as `isinstance` goes.
     """
 
     unwrapped: Any
@@ -36,25 +37,31 @@ class Trained:
         actions = choose_actions(self.unwrapped, self._problem, rows, mask, greedy=greedy)
         return np.asarray(self._problem.translation.own_action(actions))
 
-    def q_values(self, observations: Any, *, allowed: ArrayLike | None = None) -> Array:
+    def _q_values(self, observations: Any, *, allowed: ArrayLike | None = None) -> Array:
         """(B, A), with the first action in column 0, and -inf for a forbidden one."""
         rows = self._rows(observations)
         q, mask = self.unwrapped.q_values(rows), self._mask(rows, allowed)
         return q if mask is None else np.where(mask, q, -np.inf)
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self.unwrapped)
+
     def __getattr__(self, name: str) -> Any:
-        if name == "unwrapped":  # a copy or a pickle that is being rebuilt has none yet
-            raise AttributeError(name)
-        return getattr(self.unwrapped, name)
+        own = getattr(self.unwrapped, name)
+        return self._q_values if name == "q_values" else own
 
     def __setattr__(self, name: str, value: object) -> None:
         setattr(self.unwrapped, name, value)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self)
+    def __delattr__(self, name: str) -> None:
+        delattr(self.unwrapped, name)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+    def __dir__(self) -> list[str]:
+        return [*dir(self.unwrapped), "unwrapped"]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Trained, (self.unwrapped, self._problem)
 
     def _rows(self, observations: Any) -> Array:
         """Rows that are already flat, as those of a file of trajectories are, stay so."""

@@ -1,3 +1,5 @@
+import copy
+import pickle
 from dataclasses import dataclass
 
 import gymnasium
@@ -243,3 +245,14 @@ def test_the_logger_writes_what_tensorboard_reads(tmp_path):
     events = EventAccumulator(str(tmp_path)).Reload().Scalars("returns")
     assert [event.step for event in events] == list(log.env_steps[1:])
     assert [event.value for event in events] == pytest.approx(list(log.returns[1:]))
+
+
+def test_a_trained_agent_passes_for_the_agent_itself():
+    agent = deep.run("a2c", env="cliffwalk", arch="4", steps=1, eval_episodes=0).agent
+    assert isinstance(agent, type(agent.unwrapped))
+    assert "network" in dir(agent)
+    assert not hasattr(agent, "q_values")
+    observations = agent._ctx.mdp.features
+    for twin in (pickle.loads(pickle.dumps(agent)), copy.deepcopy(agent)):
+        assert twin.unwrapped is not agent.unwrapped
+        assert twin.act(observations).tolist() == agent.act(observations).tolist()
