@@ -54,6 +54,14 @@ def load_mdp(
     return with_features(mdp.replace(discount=discount, horizon=horizon), chosen)
 
 
+def as_version_1_read(source: Source) -> Source:
+    """The MDP of a file, as a checkpoint of version 1 was trained on it. Other sources stay."""
+    if (file := _data_file(source)) is None:
+        return source
+    with reading(file.path):
+        return _read(file, None, None, legacy=True)
+
+
 def file_digest(source: Source) -> str | None:
     """The digest of an MDP file's bytes, as version 1 of a run has it. None for other sources."""
     if (file := _data_file(source)) is None:
@@ -97,19 +105,21 @@ def _data_file(source: Source) -> DataFile | None:
     return file
 
 
-def _read(file: DataFile, discount: float | None, horizon: int | None) -> MDP:
+def _read(
+    file: DataFile, discount: float | None, horizon: int | None, *, legacy: bool = False
+) -> MDP:
     suffix = file.path.suffix.lower()
     if suffix == ".npz":
         if file.arguments:
             raise ValueError("only a map or a table takes arguments")
-        return read_npz(file.path, discount, horizon)
+        return read_npz(file.path, discount, horizon, legacy=legacy)
     if suffix == ".map" or (suffix == ".txt" and _is_map(file)):
         if unknown := sorted(file.arguments.keys() - {"noise"}):
             raise unknown_name("argument", unknown[0], ["noise"])
         return read_map(file.path, **file.arguments)
     from fqi.envs.table_mdp import read_table_mdp  # which loads Arrow
 
-    return read_table_mdp(file.path, file.columns())
+    return read_table_mdp(file.path, file.columns(), legacy=legacy)
 
 
 def _is_map(file: DataFile) -> bool:

@@ -15,6 +15,7 @@ from fqi.envs.spelling import END_WORDS, slips
 from fqi.envs.tables import Codes, Rows, read_table, refuse_unread_end
 from fqi.mdp import MDP
 from fqi.mdp.outcomes import allowed_pairs
+from fqi.mdp.rounding import loosely_rescaled
 from fqi.mdp.transitions import END, Listed, check_size, normalised
 
 # A pair takes memory whether it is listed or not, so many of them need enough rows to justify it.
@@ -22,12 +23,15 @@ _MANY_PAIRS, _PAIRS_PER_ROW = 10**7, 100
 _SHOWN_NAMES = 10
 
 
-def read_table_mdp(path: Path, chosen: Chosen) -> MDP:
-    """Load a table. A pair without rows is forbidden, and a state without rows ends the episode."""
-    return MDP(**_listed(read_table(path, TABLE_COLUMNS, ENDS, chosen), chosen))
+def read_table_mdp(path: Path, chosen: Chosen, *, legacy: bool = False) -> MDP:
+    """Load a table. A pair without rows is forbidden, and a state without rows ends the episode.
+
+    With `legacy`, a table that is merely doubtful loads, as it did for a checkpoint of version 1.
+    """
+    return MDP(**_listed(read_table(path, TABLE_COLUMNS, ENDS, chosen), chosen, legacy))
 
 
-def _listed(rows: Rows, chosen: Chosen) -> dict[str, Any]:
+def _listed(rows: Rows, chosen: Chosen, legacy: bool) -> dict[str, Any]:
     """The arguments of the MDP."""
     flags = [rows.flags(column) for column in ENDS if column in rows.columns]
     done = np.any(flags, axis=0) if flags else np.zeros(len(rows.columns["state"]), dtype=bool)
@@ -63,9 +67,12 @@ def _listed(rows: Rows, chosen: Chosen) -> dict[str, Any]:
     allowed = allowed_pairs(listed, reward, (states.count, actions.count))
     has_rows = np.zeros(states.count + 1, dtype=bool)  # the last entry is END's
     has_rows[state] = True
-    if "done" not in chosen:
-        refuse_unread_end(rows, lambda flagged: has_rows[next_state[flagged]].any())
-    _refuse_slips(rows, states, state, next_state, has_rows, allowed)
+    if legacy:
+        listed = listed._replace(prob=loosely_rescaled(prob, pair))
+    else:
+        if "done" not in chosen:
+            refuse_unread_end(rows, lambda flagged: has_rows[next_state[flagged]].any())
+        _refuse_slips(rows, states, state, next_state, has_rows, allowed)
     _warn_of_ends(rows, states, next_state, has_rows)
     prob = normalised(listed, allowed, first_row, _decimals(rows)).prob
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from fqi.checks import check_version, real_array
 from fqi.mdp.archive import Archive, open_archive
 from fqi.mdp.record import FORMAT_VERSION, HORIZONS, MDP
-from fqi.mdp.rounding import LARGEST_GAP, UnexplainedSumError
+from fqi.mdp.rounding import UnexplainedSumError, loosely_rescaled
 from fqi.mdp.transitions import END, check_size
 
 _REQUIRED = ("state", "action", "next_state", "prob", "reward")
@@ -23,10 +23,13 @@ _BRIDGE_HORIZON = re.compile(r"_(\d+)_fs\d+$")  # freeway_10_fs30
 _EXTRA_HORIZONS = 10  # how long values get to settle, before time is taken to matter
 
 
-def read_npz(path: Path, discount: float | None = None, horizon: int | None = None) -> MDP:
+def read_npz(
+    path: Path, discount: float | None = None, horizon: int | None = None, *, legacy: bool = False
+) -> MDP:
     """Load an MDP. An array called `transitions` marks BRIDGE's format.
 
-    Only that needs the `discount` and `horizon` that the user asked for.
+    Only that needs the `discount` and `horizon` that the user asked for. With `legacy`, it has the
+    file's states and the usual defaults, as it had for a checkpoint of version 1.
     """
     with open_archive(path) as archive:
         is_bridge = "transitions" in archive.names and "prob" not in archive.names
@@ -34,6 +37,8 @@ def read_npz(path: Path, discount: float | None = None, horizon: int | None = No
         stated = arrays.pop("format_version", 1)
         is_version_1 = stated == 1 and (is_bridge or arrays["reward"].ndim != 1)
         _check_unknown(archive.names, arrays, is_version_1)
+    if is_bridge and legacy:
+        return _deterministic(arrays.pop("transitions"), arrays.pop("rewards"), **arrays)
     if is_bridge:
         asked = {"discount": discount, "horizon": horizon}
         return _from_bridge(path, **arrays | {k: x for k, x in asked.items() if x is not None})
@@ -71,17 +76,12 @@ def _check_unknown(names: list[str], arrays: dict[str, Any], is_version_1: bool)
 
 
 def _as_version_1_rescales(arrays: dict[str, Any]) -> dict[str, Any]:
-    """Version 1 promised to rescale any sum within 0.01 of 1."""
-
-    def divisor(sums: Any) -> NDArray[np.float64]:
-        return np.where(np.abs(sums - 1) <= LARGEST_GAP, sums, 1)
-
     pair = arrays["state"].astype(int) * arrays["reward"].shape[1] + arrays["action"].astype(int)
     prob = real_array("prob", arrays["prob"])
-    changed = {"prob": prob / divisor(np.bincount(pair, prob))[pair]}
+    changed = {"prob": loosely_rescaled(prob, pair)}
     if "initial" in arrays:
         initial = real_array("initial", arrays["initial"])
-        changed["initial"] = initial / divisor(initial.sum())
+        changed["initial"] = loosely_rescaled(initial, np.zeros(initial.size, dtype=int))
     return arrays | changed
 
 

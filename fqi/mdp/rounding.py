@@ -52,6 +52,13 @@ def rescaled(
     return scaled
 
 
+def loosely_rescaled(prob: _Numbers, group: NDArray[np.integer]) -> _Numbers:
+    """As format version 1 promised: any sum within 0.01 of 1 becomes 1."""
+    sums = np.bincount(group, prob)
+    scaled: _Numbers = prob / np.where(np.abs(sums - 1) <= LARGEST_GAP, sums, 1)[group]
+    return scaled
+
+
 def _rounding_errors(
     prob: _Numbers, group: NDArray[np.integer], printed: NDArray[np.integer] | int, size: int
 ) -> _Numbers:

@@ -224,3 +224,30 @@ def test_a_resume_file_that_cannot_be_used_loses_nothing(change, message):
     assert message in job.perform(print, rerun=False).error
     assert len(pd.read_csv(job.folder / "progress.csv")) == 1
     assert len(list(job.folder.glob("checkpoints/*"))) == 1
+
+
+def as_version_1(mdp, source, **settings):
+    """An agent of this MDP, and its checkpoint as version 1 wrote it for a run on `source`."""
+    result = deep.run("dqn", env=mdp, arch="2", steps=1, eval_episodes=0)
+    result.save("old.pt")
+    content = torch.load("old.pt", weights_only=True) | {"format_version": 1, "objects": []}
+    content["settings"] |= {"env": source, "discount": None} | settings
+    torch.save(content, "old.pt")
+    return result.agent, deep.load("old.pt")
+
+
+@pytest.mark.parametrize("name", ["bridge.npz", "game_3_fs30.npz"])
+@pytest.mark.parametrize("stated", [{}, {"horizon": 3}])
+def test_version_1_keeps_the_states_of_a_bridge_file(name, stated):
+    np.savez(name, transitions=[[1, 0], [2, 0], [2, 1]], rewards=[[0, 1], [0, 0], [3, 0]])
+    trained, loaded = as_version_1(fqi.load_mdp(name, 0.99, 100), name, **stated)
+    assert (loaded._ctx.discount, loaded._ctx.mdp.horizon) == (0.99, stated.get("horizon", 100))
+    assert loaded.q_values([0, 1, 2]).tolist() == trained.q_values([0, 1, 2]).tolist()
+
+
+@pytest.mark.filterwarnings("ignore:.*states without rows")
+def test_version_1_loads_on_a_table_that_a_new_run_refuses():
+    Path("clean.csv").write_text("s,a,to,p,r\nlow,0,goal,1,1\nlow,1,low,1,1\n")
+    Path("odd.csv").write_text("s,a,to,p,r,safe\nlow,0,slow,0.995,1,0\nlow,1,low,1,1,1\n")
+    trained, loaded = as_version_1(fqi.load_mdp("clean.csv"), "odd.csv")
+    assert loaded.q_values([0]).tolist() == trained.q_values([0]).tolist()

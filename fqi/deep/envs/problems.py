@@ -17,7 +17,7 @@ from fqi.deep.envs.vector import Env, GymEnvironments
 from fqi.deep.settings import ATARI, Settings
 from fqi.deep.step import Array, Environments, Flags
 from fqi.envs import ENVIRONMENTS, load_mdp
-from fqi.envs.loading import gym_id, is_data_file
+from fqi.envs.loading import as_version_1_read, gym_id, is_data_file
 from fqi.envs.origin import reading
 from fqi.envs.toy_text import make_gym, why_not_tabular
 from fqi.gym import MDPEnv
@@ -93,7 +93,7 @@ def load_problem(settings: Settings, *, legacy: bool = False) -> Problem:
     source = settings.env
     if isinstance(source, str) and source.startswith(ATARI):
         return sampled_problem(partial(AtariEnvironments, settings), settings, settings.frame_stack)
-    if isinstance(found := load_source(settings), MDP):
+    if isinstance(found := load_source(settings, legacy=legacy), MDP):
         return _tabular(found)
     maker = partial(make_env, found, horizon=settings.horizon)
     with reading(found.name):
@@ -101,11 +101,11 @@ def load_problem(settings: Settings, *, legacy: bool = False) -> Problem:
         return sampled_problem(make, settings)
 
 
-def load_source(settings: Settings) -> MDP | Part:
+def load_source(settings: Settings, *, legacy: bool = False) -> MDP | Part:
     """The MDP, or else what `make_env` takes. Whatever follows its own table `P` is an MDP."""
     source = settings.env
     if isinstance(source, MDP) or is_data_file(source):
-        return _mdp(source, settings)
+        return _mdp(as_version_1_read(source) if legacy else source, settings)
     if isinstance(source, gymnasium.Env):
         raise ValueError("env must be a function that makes an environment, as several are needed")
     if isinstance(source, str) and source.strip() in gymnasium.registry:
