@@ -35,11 +35,15 @@ def test_any_mdp_passes_the_checker(problem, observation):
         one_state([1], features=[[0.0]]),
         from_rows([(0, 0, -1, 1)], [[1]], grid_shape=(1, 1)),
         "gym:FrozenLake-v1",
-        ROOT / "envs/machine.csv",
     ],
 )
 def test_edge_cases_pass_the_checker(source):
     check_env(MDPEnv(source))
+
+
+def test_the_checker_needs_a_price_for_forbidden_actions():
+    """It draws an action before a reset, and no action suits every start of this MDP."""
+    check_env(MDPEnv(ROOT / "envs/machine.csv", forbidden_reward=-100))
 
 
 def test_episodes_have_the_exact_visitation_and_return():
