@@ -252,6 +252,7 @@ def test_a_trained_agent_passes_for_the_agent_itself():
     assert isinstance(agent, type(agent.unwrapped))
     assert "network" in dir(agent)
     assert not hasattr(agent, "q_values")
+    agent = deep.run("dqn", env="cliffwalk", arch="4", steps=1, eval_episodes=0).agent
     observations = agent._ctx.mdp.features
     for twin in (pickle.loads(pickle.dumps(agent)), copy.deepcopy(agent)):
         assert twin.unwrapped is not agent.unwrapped
