@@ -37,7 +37,7 @@ class Trained:
         actions = choose_actions(self.unwrapped, self._problem, rows, mask, greedy=greedy)
         return np.asarray(self._problem.translation.own_action(actions))
 
-    def _q_values(self, observations: Any, *, allowed: ArrayLike | None = None) -> Array:
+    def q_values(self, observations: Any, *, allowed: ArrayLike | None = None) -> Array:
         """(B, A), with the first action in column 0, and -inf for a forbidden one."""
         rows = self._rows(observations)
         q, mask = self.unwrapped.q_values(rows), self._mask(rows, allowed)
@@ -47,9 +47,13 @@ class Trained:
     def __class__(self) -> type:
         return type(self.unwrapped)
 
+    def __getattribute__(self, name: str) -> Any:
+        if name == "q_values" and not hasattr(self.unwrapped, name):
+            raise AttributeError(name)
+        return super().__getattribute__(name)
+
     def __getattr__(self, name: str) -> Any:
-        own = getattr(self.unwrapped, name)
-        return self._q_values if name == "q_values" else own
+        return getattr(self.unwrapped, name)
 
     def __setattr__(self, name: str, value: object) -> None:
         setattr(self.unwrapped, name, value)
