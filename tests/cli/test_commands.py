@@ -139,7 +139,7 @@ def test_a_warning_comes_once_for_a_whole_sweep(capfd):
         ("--lr 0,1", "use a decimal point"),
         ("--lr", "expected at least one argument"),
         ("--discount 1.5", "discount must be a number of at least 0 and at most 1"),
-        ("--discount 1", "cliffwalk: Q* did not converge"),
+        ("--discount 1", "cliffwalk: at discount 1, state 0 has no finite value"),
         ("--iterations 0", "iterations must be a whole number"),
         ("--seed -1", "seed must be a whole number"),
         ("--smooth-target-tau 0", "above 0 and at most 1"),

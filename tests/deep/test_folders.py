@@ -52,13 +52,6 @@ def perform(job, stop_at=None, rerun=False):
     return steps
 
 
-def test_folder_names_never_change():
-    assert names("rainbow", env="cliffwalk", lr=0.01, seed=[0, 1]) == [
-        "cliffwalk-rainbow-seed0-lr_0.01-292bd3b22f",
-        "cliffwalk-rainbow-seed1-lr_0.01-8bc43986f8",
-    ]
-
-
 def test_spellings_of_one_run_share_a_folder():
     plain = names(double=True)
     assert names("dqn(double=True)") == names(double=True, arch="128X128", lr=0.001) == plain

@@ -123,7 +123,7 @@ def test_cosines_are_those_of_plain_autograd(agent, objective, env):
         rows.append(torch.cat([x.flatten() for x in parts]).double())
     unit, mean = nn.functional.normalize(torch.stack(rows)), torch.stack(rows).mean(0)
     found = gradients.cosines(steps[:3], np.tile(steps, (3, 1)))
-    np.testing.assert_allclose(found, unit[:3] @ unit.T, atol=1e-3)
+    np.testing.assert_allclose(found, (unit[:3] @ unit.T).detach(), atol=1e-3)
     np.testing.assert_allclose(gradients.with_whole, unit @ mean / mean.norm(), atol=1e-3)
 
 

@@ -48,15 +48,26 @@ def in_a_copy(in_tmp_path):
     shutil.copytree(SAMPLES / "deep_v1", in_tmp_path, dirs_exist_ok=True)
 
 
-def stored_run(agent):
-    """The job with the sample's settings, in its folder."""
+def planned(agent):
+    """The job that a sweep with the sample's settings has, and the sample's folder."""
     (folder,) = Path("runs").glob(f"*-{agent}-*")
     asked = json.loads((folder / "params.json").read_text())
     left_out = {"agent"} | ({"horizon"} if agent == "c51" else set())
     settings = deep.load(folder / "resume.pt")._ctx._plan
     values = {k: [x] for k, x in asked.items() if k not in left_out and x != settings.defaults[k]}
     (job,) = plan_deep_jobs(agent, values, Path("runs"))
+    return job, folder
+
+
+def stored_run(agent):
+    job, folder = planned(agent)
     return replace(job, folder=folder)
+
+
+@pytest.mark.parametrize(("agent", "is_unchanged"), [("gcsl", True), ("c51", False)])
+def test_a_sweep_goes_on_with_a_stored_run_unless_its_agent_was_revised(agent, is_unchanged):
+    job, folder = planned(agent)
+    assert (job.folder == folder) == is_unchanged
 
 
 def rewrite(path, change):

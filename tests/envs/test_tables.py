@@ -313,7 +313,7 @@ def test_any_titles_can_be_named(name):
 
 
 @pytest.mark.parametrize(
-    "types", [{}, {"state": "category", "done": bool, "probability": np.float32}, str]
+    "types", [{}, {"state": "category", "done": bool, "probability": np.float32}, "string"]
 )
 def test_parquet(types):
     table = pd.read_csv(io.StringIO(CLEAN), keep_default_na=False, na_values=[""])
