@@ -22,7 +22,7 @@ from typing import Any
 
 from fqi.checks import unknown_name
 from fqi.files import expand_home
-from fqi.user_modules import UserModule, find_user_modules, imported_names, importing
+from fqi.user_modules import UserModule, find_user_modules, forget, imported_names, importing
 
 _CALL = re.compile(r"(?P<name>.+?:[\w.]+|[^()]+?)\s*(?P<arguments>\(.*\))", re.DOTALL)
 _PLUGIN_PREFIX = "fqi_plugin_"
@@ -83,7 +83,7 @@ class Part:
     file: SourceFile | None = None  # for file.py:attr
     traits: tuple[str, ...] | None = None  # known for a built-in only
     revision: int = 1
-    imports: Mapping[str, UserModule] = field(default_factory=dict)  # from the user's folders
+    imports: dict[str, UserModule] = field(default_factory=dict)  # from the user's folders
 
     @property
     def is_builtin(self) -> bool:
@@ -123,12 +123,15 @@ class Part:
         path = getattr(module, "__file__", None)
         return Path(path).read_bytes() if path and not self.imports else b""
 
-    def loaded_modules(self) -> dict[str, UserModule]:
-        """Its `imports`, and any that can be found only once its code has added to sys.path."""
-        if self.file is None:
-            return dict(self.imports)
+    def complete_imports(self) -> None:
+        """Load it, and add the modules that are found only once its code has added to sys.path."""
         self.load()
-        return _imports_of(self.file) | dict(self.imports)
+        found = _imports_of(self.file) if self.file else find_user_modules(self.imports, None)
+        self.imports.update(found | self.imports)
+
+    def imported_code(self) -> list[bytes]:
+        """That of its `imports`. Any folder passes for a package, so one has no part in this."""
+        return [module.code for _, module in sorted(self.imports.items()) if module.path]
 
     def call(self, *positional: object) -> Any:
         """Call the part with its arguments, for the thing that it makes."""
@@ -169,20 +172,15 @@ class Part:
 
 @contextmanager
 def fresh_plugins(parts: Iterable[Part]) -> Iterator[None]:
-    """For one of a worker's runs. What plugins keep in their files' globals ends with the block."""
-    imports: dict[str, UserModule] = {}
-    beside = []
-    for part in parts:
-        imports |= part.imports
-        for name, module in part.imports.items():
-            if part.file and module.is_python_in(part.file.path.parent):
-                beside.append(name)
+    """For one of a worker's runs. What the user's code keeps in globals ends with the block."""
+    imports = {name: module for part in parts for name, module in part.imports.items()}
     try:
         with importing(imports):
             yield
     finally:
+        forget(imports)
         for name in list(sys.modules):
-            if name.startswith(_PLUGIN_PREFIX) or name in beside:
+            if name.startswith(_PLUGIN_PREFIX):
                 del sys.modules[name]
 
 
@@ -253,7 +251,8 @@ class Registry:
         if module.endswith(".py"):
             file = SourceFile.read(self.kind, module)
             return Part(self.kind, name, location, arguments, file, imports=_imports_of(file))
-        module = module.removeprefix("gym:")  # as in gym:my_module:MyEnv-v0
+        if location.startswith("gym:"):  # a module is optional, as in gym:my_module:MyEnv-v0
+            module = module.partition(":")[2]
         return Part(self.kind, name, location, arguments, imports=find_user_modules([module], None))
 
     def parse(self, text: str) -> tuple[str, dict[str, Any]]:

@@ -7,7 +7,6 @@ nor another machine changes what a run computes. Installed packages are not amon
 import ast
 import functools
 import importlib.util
-import site
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator, Mapping
@@ -33,9 +32,6 @@ class UserModule:
     def is_python(self) -> bool:
         """A compiled module counts in the identity too, but is imported from its file."""
         return self.path is None or self.path.suffix == ".py"
-
-    def is_python_in(self, folder: Path) -> bool:
-        return self.is_python and (self.path is None or self.path.is_relative_to(folder))
 
 
 def find_user_modules(names: Iterable[str], folder: Path | None) -> dict[str, UserModule]:
@@ -82,6 +78,9 @@ def imported_names(code: bytes, package: str = "") -> frozenset[str]:
             name = getattr(node.args[0], "value", None) if node.args else None
             is_absolute = isinstance(name, str) and not name.startswith(".")
             names.add(str(name) if is_absolute else _COMPUTED)
+        elif isinstance(node, ast.keyword) and node.arg == "entry_point":  # in gymnasium.register
+            if isinstance(location := getattr(node.value, "value", None), str):
+                names.add(location.partition(":")[0])
     return frozenset(names)
 
 
@@ -90,14 +89,27 @@ def importing(modules: Mapping[str, UserModule]) -> Iterator[None]:
     """Within the block, these names import these copies, even if other code had them before."""
     if any(_is_stale(name, module) for name, module in modules.items()):
         for name in modules:  # all, since they hold on to each other
-            if name in sys.modules and modules[name].is_python:
-                del sys.modules[name]
+            if modules[name].is_python:
+                sys.modules.pop(name, None)
     finder = _Finder(modules)
     sys.meta_path.insert(0, finder)
     try:
         yield
     finally:
         sys.meta_path.remove(finder)
+
+
+def forget(modules: Mapping[str, UserModule]) -> None:
+    """Make the next import of these packages start afresh.
+
+    One with compiled code cannot be imported twice. Nor can one that other code imported first and
+    holds on to, as fqi does to an editable install of Gymnasium.
+    """
+    packages = {name for name in modules if "." not in name and not _is_from_disk(name)}
+    packages -= {name.partition(".")[0] for name in modules if not modules[name].is_python}
+    for name in list(sys.modules):
+        if name.partition(".")[0] in packages:
+            del sys.modules[name]
 
 
 class _Loader(SourceFileLoader):
@@ -124,6 +136,12 @@ class _Finder:
         if module.folders is not None:
             spec.submodule_search_locations = list(module.folders)
         return spec
+
+
+def _is_from_disk(name: str) -> bool:
+    """Whether it has been imported from its file, and not from a copy."""
+    spec = getattr(sys.modules.get(name), "__spec__", None)
+    return spec is not None and spec.has_location and not isinstance(spec.loader, _Loader)
 
 
 def _is_stale(name: str, module: UserModule) -> bool:
@@ -171,8 +189,10 @@ def _is_users(spec: ModuleSpec) -> bool:
 
 @functools.cache
 def _is_installed(place: str) -> bool:
-    libraries = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-    return any(Path(place).resolve().is_relative_to(Path(each).resolve()) for each in libraries)
+    """By the folder's name, since a cluster's environment modules put theirs on PYTHONPATH."""
+    if {"site-packages", "dist-packages"}.intersection(Path(place).parts):
+        return True
+    return Path(place).resolve().is_relative_to(Path(sysconfig.get_path("stdlib")).resolve())
 
 
 def _read(spec: ModuleSpec) -> UserModule:

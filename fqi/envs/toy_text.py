@@ -52,6 +52,7 @@ def make_gym(env_id: str, arguments: Mapping[str, Any]) -> Any:
         raise ValueError("name an environment, as in gym:FrozenLake-v1")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
+        warnings.filterwarnings("ignore", ".*Overriding environment")  # each run imports it anew
         try:
             env = gymnasium.make(env_id, **arguments)
         except gymnasium.error.Error as error:

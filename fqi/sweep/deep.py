@@ -25,6 +25,7 @@ from fqi.sweep.identity import (
     name_features,
     name_mdp,
     name_part,
+    named_files,
     place_jobs,
 )
 from fqi.sweep.job import Job
@@ -40,6 +41,7 @@ class DeepTask:
     plan: Plan
     replay_bytes: int
     tensorboard: bool
+    env: Part | None  # if runs make it, as they do any but an MDP or an Atari game
     backend = "torch"
 
     @property
@@ -56,7 +58,7 @@ class DeepTask:
 
     @property
     def parts(self) -> list[Part]:
-        candidates = [self.plan.agent, self.plan.arch, *self.plan.inputs.values()]
+        candidates = [self.plan.agent, self.plan.arch, self.env, *self.plan.inputs.values()]
         return [part for part in candidates if isinstance(part, Part)]
 
     def position(self, row: Row) -> int:
@@ -79,9 +81,9 @@ def plan_deep_jobs(
     cache: Cache = {}
     seeds, others = split_product(values)
     plans = [make_plan(agent, given, cache) for given in others]
-    tasks = [DeepTask(plan, try_agent(plan), tensorboard) for plan in plans]
+    tasks = [DeepTask(plan, try_agent(plan), tensorboard, _env_part(plan)) for plan in plans]
     _warn_of_idle(plans, values)
-    names = [_name_parts(plan) for plan in plans]
+    names = [_name_parts(task) for task in tasks]
     runs = []
     for seed in seeds or [plans[0].values["seed"]]:
         for task, named in zip(tasks, names, strict=True):
@@ -96,31 +98,38 @@ def check_memory_for(jobs: Sequence[Job], at_once: int) -> None:
         check_memory(max(cast(DeepTask, job.task).replay_bytes for job in jobs), at_once)
 
 
-def _name_parts(plan: Plan) -> dict[str, Named]:
+def _env_part(plan: Plan) -> Part | None:
+    source = plan.values["env"]
+    return None if plan.problem.mdp or source.startswith(ATARI) else ENVIRONMENTS.resolve(source)
+
+
+def _name_parts(task: DeepTask) -> dict[str, Named]:
+    plan = task.plan
     named = {
         part.kind: name_part(part) for part in (plan.agent, plan.arch) if isinstance(part, Part)
     }
     named |= {setting: name_part(part) for setting, part in plan.inputs.items()}
-    named["env"] = _name_env(plan)
+    named["env"] = _name_env(plan, task.env)
     features = FEATURES.resolve(plan.values["features"])
     mdp = plan.problem.mdp
     named["features"] = name_features(features, mdp) if mdp else name_part(features)
     return named
 
 
-def _name_env(plan: Plan) -> Named:
+def _name_env(plan: Plan, part: Part | None) -> Named:
     source, problem = plan.values["env"], plan.problem
     if problem.mdp and plan.values["features"] == "own":
         return name_mdp(source, problem.mdp)
     if problem.mdp:  # which has other features than it was built with
         built = load_mdp(source, plan.values["discount"], plan.values["horizon"])
         return name_mdp(source, built)
-    part, revision = ENVIRONMENTS.resolve(source), f"r{_SAMPLED_REVISION}"
-    if not (source.startswith(ATARI) or gym_id(part)):
+    revision = f"r{_SAMPLED_REVISION}"
+    if part is None:
+        return Named(ENVIRONMENTS.resolve(source).name, revision)
+    if not gym_id(part):
         return Named(part.name, digest_of(revision, name_part(part).digest or ""))
-    if part.imports:  # a module of the user's registers it
-        return Named(part.name, digest_of(revision, *(x.code for x in part.imports.values())))
-    return Named(part.name, revision)
+    own = [*part.imported_code(), *named_files(part.arguments)]
+    return Named(part.name, digest_of(revision, *own) if own else revision)
 
 
 def _describe(task: DeepTask, named: Mapping[str, Named]) -> Description:

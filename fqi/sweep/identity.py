@@ -10,13 +10,14 @@ import json
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from fqi.envs import ENVIRONMENTS, Source
 from fqi.envs.loading import is_data_file, spelled_one_way
+from fqi.files import expand_home
 from fqi.mdp import MDP
 from fqi.oracle import Oracle
 from fqi.registry import Part, SourceFile
@@ -120,11 +121,20 @@ def name_part(part: Part | SourceFile) -> Named:
         return Named(str(part.path), digest_of(part.code))
     if part.is_builtin:
         return Named(part.name, revision_digest(part.revision))
-    contents = [part.code(), *(module.code for module in part.loaded_modules().values())]
-    for value in part.arguments.values():
-        if isinstance(value, str) and os.path.isfile(value):  # noqa: PTH113 (any text is safe here)
-            contents.append(Path(value).read_bytes())
+    part.complete_imports()
+    contents = [part.code(), *part.imported_code(), *named_files(part.arguments)]
     return Named(part.name, digest_of(*contents))
+
+
+def named_files(value: object) -> Iterator[bytes]:
+    """The content of each file that a part's arguments name, also within a list or a dict."""
+    if isinstance(value, Mapping):
+        value = [value[key] for key in sorted(value, key=repr)]
+    if isinstance(value, list | tuple):
+        for each in value:
+            yield from named_files(each)
+    elif isinstance(value, str) and os.path.isfile(path := expand_home(value)):  # noqa: PTH113
+        yield path.read_bytes()
 
 
 def name_features(part: Part, mdp: MDP) -> Named:

@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import importlib
 import json
 import shlex
 import shutil
@@ -163,19 +164,68 @@ def test_a_plugin_counts_with_the_users_modules_as_they_were_at_the_start(plugin
     assert powers == [1, 2]
 
 
-def test_a_module_counts_that_is_found_through_the_plugins_own_change_of_the_path():
-    code = "import sys\nsys.path.insert(0, 'far')\nfrom helper import POWER\n" + USE
-    write({"my.py": code, "far/helper.py": "POWER = 1"})
-    first = plan(diagnostic="my.py:f").folder
+@pytest.mark.parametrize("plugin", ["lab.py:f", "lab:f"])
+def test_a_module_counts_that_is_found_through_the_plugins_own_change_of_the_path(plugin):
+    sys.path.append(str(Path.cwd()))
+    code = "import os, sys\nsys.path.append(os.path.abspath('far'))\nfrom helper import POWER\n"
+    write({"lab.py": code + USE, "far/helper.py": "POWER = 1"})
+    first = plan(diagnostic=plugin)
     write({"far/helper.py": "POWER = 2"})
-    assert plan(diagnostic="my.py:f").folder != first
+    assert plan(diagnostic=plugin).folder != first.folder
+    assert make(first).power[0] == 1
 
 
-def test_a_file_that_an_argument_names_counts():
+@pytest.mark.parametrize("table", ["'w.csv'", "['w.csv']", "{'a': 'w.csv'}", "'~/w.csv'"])
+def test_a_file_that_an_argument_names_counts(table, monkeypatch):
+    monkeypatch.setenv("HOME", str(Path.cwd()))
     write({"my.py": "def f(ctx, table=None):\n    return ctx.q**2", "w.csv": "1"})
-    first = plan(wscheme="my.py:f(table='w.csv')").folder
+    first = plan(wscheme=f"my.py:f(table={table})").folder
     write({"w.csv": "2"})
-    assert plan(wscheme="my.py:f(table='w.csv')").folder != first
+    assert plan(wscheme=f"my.py:f(table={table})").folder != first
+
+
+def test_neither_a_library_on_the_path_nor_a_plain_folder_counts():
+    sys.path.append(str(Path("module/site-packages").resolve()))
+    code = "def f(ctx):\n    import helper, lab\n"
+    write({"my.py": code, "module/site-packages/helper.py": "A = 1"})
+    first = plan(diagnostic="my.py:f").folder
+    write({"module/site-packages/helper.py": "A = 2", "lab/log.txt": ""})
+    importlib.invalidate_caches()
+    assert plan(diagnostic="my.py:f").folder == first
+
+
+def test_a_registered_env_counts_with_its_entry_point_and_runs_as_it_was():
+    from fqi.sweep.deep import plan_deep_jobs
+
+    def plan_deep(env):
+        values = {"env": [env], "steps": [200], "arch": ["4"]}
+        return plan_deep_jobs("dqn", values, Path("runs"))[0]
+
+    sys.path.append(str(Path.cwd()))
+    register = "import gymnasium\ngymnasium.register('Lab-v0', entry_point='lab.envs:Lab')"
+    code = (
+        "from gymnasium.envs.classic_control import CartPoleEnv\n"
+        "class Lab(CartPoleEnv):\n"
+        "    def step(self, action):\n"
+        "        return super().step(action)[0], PAY, True, False, {}\n"
+    )
+    write({"lab/__init__.py": register, "lab/envs.py": code.replace("PAY", "3.0")})
+    first, cartpole = plan_deep("gym:lab:Lab-v0"), plan_deep("gym:CartPole-v1")
+    write({"lab/envs.py": code.replace("PAY", "5.0"), "gym.py": ""})
+    importlib.invalidate_caches()
+    assert plan_deep("gym:lab:Lab-v0").folder != first.folder
+    assert plan_deep("gym:CartPole-v1").folder == cartpole.folder
+    del sys.modules["lab"], sys.modules["lab.envs"]  # as in a worker
+    assert make(first).returns.iloc[-1] == 3
+
+
+@pytest.mark.parametrize("plugin", ["lab:f", "my.py:f"])
+def test_no_run_sees_what_another_left_in_a_module_of_the_users(plugin):
+    sys.path.append(str(Path("site").resolve()))
+    count = "calls = []\ndef f(ctx):\n    calls.append(1)\n    return {'calls': len(calls)}"
+    write({"my.py": "from lab import f", "site/lab/__init__.py": count})
+    jobs = [plan(diagnostic=plugin, seed=seed) for seed in range(3)]
+    assert [make(job).calls.iloc[-1] for job in jobs] == [3, 3, 3]
 
 
 def test_each_plugin_gets_its_own_helper_and_each_run_fresh_globals():
