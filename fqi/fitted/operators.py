@@ -34,14 +34,16 @@ class Munchausen:
     Unclipped, Q - scale · α log π tends to the Q* of temperature (1 - scale) α.
     """
 
-    def __init__(self, scale: float = 0.9, clip: float | None = 1.0) -> None:
+    def __init__(self, scale: float = 0.9, clip: float | str | None = "auto") -> None:
         self._scale = FRACTION.number("scale", scale)
-        self._floor = -np.inf if clip is None else -POSITIVE.number("clip", clip)
+        self._clip: float | None = None  # stands for the run's value_scale
+        if clip != "auto":
+            self._clip = np.inf if clip is None else POSITIVE.number("clip", clip)
         self._q_star: Table | None = None
 
     def __call__(self, ctx: Context, q: Table) -> tuple[Numbers, Table]:
-        v = ctx.value(q)
-        return v, self._scale * np.clip(q - v[:, None], self._floor, 0)  # α log π = Q - V
+        v, clip = ctx.value(q), self._clip or ctx.value_scale
+        return v, self._scale * np.clip(q - v[:, None], -clip, 0)  # α log π = Q - V
 
     def reference(self, ctx: Context) -> Table:
         """What Q would be without error, given its own policy."""

@@ -22,15 +22,17 @@ def run(**settings):
     return fqi.run(fqi.Settings(**SOLVED | settings))
 
 
-def test_munchausens_target():
-    seen = watch("previous_q", "target", **SOLVED, operator="munchausen", ent_wt=0.3, iterations=3)[
-        -1
-    ]
+@pytest.mark.parametrize(
+    ("operator", "clip"), [("munchausen(clip=1)", 1), ("munchausen", 1.25)], ids=["given", "unit"]
+)
+def test_munchausens_target(operator, clip):
+    settings = SOLVED | {"operator": operator, "ent_wt": 0.3, "value_scale": 1.25}
+    seen = watch("previous_q", "target", **settings, iterations=3)[-1]
     q, policy = seen.previous_q, PROBLEM.policy(seen.previous_q, 0.3)
     scaled_log = 0.3 * np.log(np.where(MDP.allowed, policy, 1))
-    assert scaled_log.min() < -1
+    assert scaled_log.min() < -clip
     v = (policy * (q - scaled_log)).sum(axis=1)
-    expected = PROBLEM.R + 0.9 * scaled_log.clip(-1, 0) + 0.9 * PROBLEM.P @ v
+    expected = PROBLEM.R + 0.9 * scaled_log.clip(-clip, 0) + 0.9 * PROBLEM.P @ v
     assert_allclose(seen.target[MDP.allowed], expected[MDP.allowed])
 
 

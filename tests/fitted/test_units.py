@@ -68,6 +68,8 @@ def test_an_operator_that_needs_entropy_gets_too_little_to_matter():
         {"backend": "torch", "iterations": 3},
         {"arch": network, "iterations": 3},
         {"data": "replay", "operator": "double"},
+        {"operator": "munchausen"},
+        *({"loss": x, "iterations": 3} for x in ("huber", "cql")),
         {"log_proj_qstar": True, "arch": "linear", "wscheme": "pi*proj"},
         *({"wscheme": x} for x in ("robust_adversarial", "discor", "discor_learned", "afm")),
     ],

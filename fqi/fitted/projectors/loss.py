@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from fqi import losses
 from fqi.fitted.slot import Slot
-from fqi.losses import checked_per_sample
 from fqi.registry import parameters_of
 
 
@@ -17,9 +17,14 @@ def checked_loss(loss: Slot) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
     def per_sample(prediction: Tensor, target: Tensor, q: Tensor) -> Tensor:
         with loss.blamed():
             answer = loss.instance(prediction, target, **({"q": q} if takes_q else {}))
-            return checked_per_sample(answer, prediction)
+            return losses.checked_per_sample(answer, prediction)
 
     return per_sample
+
+
+def suits_unit_values(loss: Slot) -> bool:
+    """Whether it is one of fqi's with no argument given. Their defaults are for rewards near 1."""
+    return any(loss.instance is it for it in (losses.huber, losses.cql, losses.square_or_abs))
 
 
 def try_loss(loss: Slot) -> None:

@@ -13,7 +13,7 @@ from fqi import losses, networks
 from fqi.devices import checked_device, seeded_torch
 from fqi.fitted.architecture import Architecture, Parameters
 from fqi.fitted.projectors.base import Batch, Monitor, feature_matrix
-from fqi.fitted.projectors.loss import checked_loss
+from fqi.fitted.projectors.loss import checked_loss, suits_unit_values
 from fqi.fitted.settings import Settings
 from fqi.fitted.slot import Slot
 from fqi.mdp import MDP, Table
@@ -28,7 +28,7 @@ class TorchProjector:
     """A module that maps (B, D) features to (B, A) values, with Adam or SGD.
 
     Without a `loss`, it is the squared error. The module's outputs and the targets are in units of
-    `value_scale`, and a loss is given them in the MDP's own.
+    `value_scale`, and a loss is given them in the MDP's own, unless it is fqi's at its defaults.
     """
 
     def __init__(
@@ -43,7 +43,7 @@ class TorchProjector:
     ) -> None:
         self._arch, self._device = arch, checked_device(settings.device)
         self._loss = None if loss is None else checked_loss(loss)
-        self._scale = value_scale
+        self._scale = 1.0 if loss and suits_unit_values(loss) else value_scale
         self._shape = mdp.num_states, mdp.num_actions
         self._features = arch.features(mdp)
         one_hot = self._features is None
