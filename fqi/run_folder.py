@@ -22,6 +22,7 @@ DONE, CUT_SHORT, DAMAGED = ("finished", "diverged"), ("failed", "unfinished"), "
 STATUSES = (*DONE, *CUT_SHORT)
 MISHAPS = ("diverged", *CUT_SHORT, DAMAGED)
 
+_DEFAULTS_OF_1 = {"ent_wt": 0.1, "value_scale": 1.0, "max_q": 1e5}
 _STEP = "[0-9]" * 10
 # What a run of either kind writes. Any other file in its folder is the user's.
 _OUTPUTS = (
@@ -72,14 +73,16 @@ def read_params(folder: Path) -> dict[str, Any] | None:
     params = read_json(folder / PARAMS_FILE)
     if params is None or AUTOMATIC in params or not {"wscheme", "backend"} <= params.keys():
         return params
-    # Version 1 of a fitted run never scaled its values, and did not record who chose the backend.
+    # Version 1 of a fitted run never scaled its values, and did not record who chose a setting.
+    params = params | {"value_scale": 1.0}
+    automatic = [name for name, default in _DEFAULTS_OF_1.items() if params.get(name) == default]
     could_be_fused = (
         params.get("loss") == "mse"
         and params.get("device") == "cpu"
         and ":" not in str(params.get("arch"))
     )
     was_forced = params["backend"] == "torch" and could_be_fused
-    return params | {"value_scale": 1.0, AUTOMATIC: [] if was_forced else ["backend"]}
+    return params | {AUTOMATIC: automatic if was_forced else [*automatic, "backend"]}
 
 
 def read_result(folder: Path) -> dict[str, Any]:

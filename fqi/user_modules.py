@@ -79,7 +79,8 @@ def imported_names(code: bytes, package: str = "") -> frozenset[str]:
             is_absolute = isinstance(name, str) and not name.startswith(".")
             names.add(str(name) if is_absolute else _COMPUTED)
         elif isinstance(node, ast.keyword) and node.arg == "entry_point":  # in gymnasium.register
-            if isinstance(location := getattr(node.value, "value", None), str):
+            location = getattr(node.value, "value", None)
+            if isinstance(location, str):
                 names.add(location.partition(":")[0])
     return frozenset(names)
 

@@ -129,7 +129,7 @@ def group_runs(results: pd.DataFrame, named: Names = (), pool: Names = ()) -> Gr
         if not (name in named and is_automatic.all()):  # else its very values were asked for
             runs[name] = _with_auto(used[name], is_automatic)
     pooled = [name for name in pool if name not in (*named, "env", "seed")]
-    further: list[str] = []
+    further = ["env"] if "env" not in (*named, *pool) and _has_an_edited_env(first) else []
     for name in ["agent", *settings]:
         known = [*named, *pooled, *further] + ["env"] * (name in _OF_THE_ENV)
         if _splits(runs, known, name):
@@ -251,6 +251,14 @@ def _has_versions(first: pd.DataFrame, name: str) -> bool:
         return False
     versions = set(zip(_short_names(first, name), _digests(first, name), strict=True))
     return len(versions) > len({short for short, _ in versions})
+
+
+def _has_an_edited_env(first: pd.DataFrame) -> bool:
+    """Two versions under one path are no two environments, to be averaged over."""
+    if "env" + DIGEST_SUFFIX not in first:
+        return False
+    versions = set(zip(_as_texts(first.env), _digests(first, "env"), strict=True))
+    return len(versions) > len({path for path, _ in versions})
 
 
 def _digests(first: pd.DataFrame, name: str) -> list[str]:

@@ -56,7 +56,7 @@ def draw_panels(
     is_crowded = bool(apart) and grouping.runs.env.nunique() > MAX_ENVS_APART
     if is_crowded:
         apart = []
-        grouping = group_runs(results, [*across, *by], pool)
+        grouping = group_runs(results, [*across, *by], [*pool, "env"])
     if kind == "curves" and not asked:
         grouping = _thinned(grouping, by)
     lines = [name for name in grouping.keys if name not in (*apart, *across)]

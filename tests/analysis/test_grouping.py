@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import fqi
-from fqi.analysis import aggregate, draw_panels, paired_differences
+from fqi.analysis import Average, aggregate, draw_panels, paired_differences
 from fqi.analysis.finding import find_runs
 from fqi.analysis.report import render_report
 from fqi.analysis.summary_tables import format_summary, summary_tables
@@ -156,9 +156,19 @@ def test_runs_of_two_versions_are_no_pair_and_a_moved_file_is_one_version(tmp_pa
     write_run(tmp_path, [0], env="a/m.csv", env_digest="1f")
     write_run(tmp_path, [1], env="b/m.csv", env_digest="1f", wscheme="new")
     write_run(tmp_path, [9], env="a/m.csv", env_digest="2f", wscheme="new")
-    (found,) = paired_differences(fqi.load_results(tmp_path), Y, by="wscheme", baseline="w").iloc
-    assert (found.value, found.pairs) == (1, 1)
-    assert found.left_out == "no partner, as the nearest run differs in env: run002"
+    results = fqi.load_results(tmp_path)
+    found, alone = paired_differences(results, Y, by="wscheme", baseline="w").iloc
+    assert (found.value, found.pairs, alone.pairs) == (1, 1, 0)
+    assert alone.left_out == "no partner, as the nearest run differs in env: run002"
+
+
+@pytest.mark.parametrize(("path", "values"), [("a/m.csv", [1, 3]), ("b/m.csv", [2])])
+def test_no_mean_over_environments_takes_in_two_versions_of_one(tmp_path, path, values):
+    write_run(tmp_path, [1], env="a/m.csv", env_digest="1f")
+    write_run(tmp_path, [3], env=path, env_digest="2f")
+    results = fqi.load_results(tmp_path)
+    assert list(aggregate(results, Y).value) == values
+    assert list(aggregate(results, Y, average=Average(pool="env")).value) == [2]
 
 
 def test_a_users_features_are_one_version_on_all_environments(tmp_path):

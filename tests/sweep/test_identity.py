@@ -96,6 +96,15 @@ def test_the_suites_runs_of_the_first_release_are_reused_unless_their_results_ch
     }
 
 
+def test_the_first_releases_defaults_count_as_chosen_by_fqi_and_so_split_no_group():
+    shutil.copytree(SAMPLES / "suite_v1", "runs")
+    write({"a.txt": "S.R"})
+    assert sweep("--env cliffwalk a.txt --wscheme robust_adversarial --seed 0") == 0
+    runs = fqi.load_results("runs").query("wscheme == 'robust_adversarial'")
+    assert runs.ent_wt.nunique() == 2
+    assert list(fqi.analysis.aggregate(runs, "q_error_rms").runs) == [2]
+
+
 def test_what_is_reused_does_come_out_the_same():
     """If this fails, results have changed, and the parts concerned need a new revision."""
     (folder,) = (SAMPLES / "suite_v1").glob("*robust*")
