@@ -78,7 +78,7 @@ def _end_unsaid(rows: "Rows", mdp: MDP, pair: Indices, next_state: Indices) -> "
 
     They enter a final state, as a hole in FrozenLake is, or are `done` just at the time limit.
     """
-    only_ends = mdp._transitions.probability(pair, next_state) == 0
+    only_ends: Mask = mdp._transitions.probability(pair, next_state) == 0
     only_ends &= mdp._transitions.end_prob[pair] > 0
     if not only_ends.any():
         return only_ends

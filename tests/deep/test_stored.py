@@ -254,6 +254,8 @@ def test_version_1_keeps_the_states_of_a_bridge_file(name, stated):
     trained, loaded = as_version_1(fqi.load_mdp(name, 0.99, 100), name, **stated)
     assert (loaded._ctx.discount, loaded._ctx.mdp.horizon) == (0.99, stated.get("horizon", 100))
     assert loaded.q_values([0, 1, 2]).tolist() == trained.q_values([0, 1, 2]).tolist()
+    with pytest.raises(ValueError, match=r"knows 3 states, not 6; give the --discount 0\.99"):
+        deep.run("td-lambda", env=name, horizon=3, expert="old.pt", steps=1)
 
 
 @pytest.mark.filterwarnings("ignore:.*states without rows")

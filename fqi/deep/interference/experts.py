@@ -115,6 +115,12 @@ def _restored(file: SourceFile, plan: Plan, trust: bool) -> tuple[Agent, Problem
         raise ValueError(f"{name} cannot be an expert, as {its_plan.agent.name} needs a goal")
     if hooks_of(agent).score:
         raise ValueError(f"{name} cannot be an expert, as {its_plan.agent.name} has no policy")
+    its_mdp, mdp = its_plan.problem.mdp, plan.problem.mdp
+    if its_mdp and mdp and its_mdp.num_states != mdp.num_states:  # as in a BRIDGE file, with time
+        raise ValueError(
+            f"{name} knows {its_mdp.num_states:,} states, not {mdp.num_states:,}; give the "
+            f"--discount {its_mdp.discount:g} and --horizon {its_mdp.horizon} of its training"
+        )
     shapes = [each.problem.observation_space.shape for each in (its_plan, plan)]
     if not plan.problem.mdp and shapes[0] != shapes[1]:
         raise ValueError(
