@@ -13,6 +13,7 @@ import os
 import re
 import sys
 import traceback
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -26,6 +27,8 @@ from fqi.user_modules import UserModule, find_user_modules, forget, imported_nam
 
 _CALL = re.compile(r"(?P<name>.+?:[\w.]+|[^()]+?)\s*(?P<arguments>\(.*\))", re.DOTALL)
 _PLUGIN_PREFIX = "fqi_plugin_"
+
+_added_folders: defaultdict[Path, list[str]] = defaultdict(list)  # to sys.path, by each plugin file
 
 
 @dataclass(frozen=True)
@@ -99,10 +102,7 @@ class Part:
             return self.source
         module, _, attribute = self.source.rpartition(":")
         try:
-            with importing(self.imports):
-                found: Any = (
-                    self.file.run(self.imports) if self.file else importlib.import_module(module)
-                )
+            found: Any = self._import(module)
         except (Exception, SystemExit) as error:
             raise self.failure(error) from error
         for step in attribute.split("."):
@@ -123,11 +123,22 @@ class Part:
         path = getattr(module, "__file__", None)
         return Path(path).read_bytes() if path and not self.imports else b""
 
-    def complete_imports(self) -> None:
-        """Load it, and add the modules that are found only once its code has added to sys.path."""
-        self.load()
-        found = _imports_of(self.file) if self.file else find_user_modules(self.imports, None)
-        self.imports.update(found | self.imports)
+    def _import(self, module: str) -> ModuleType:
+        """Code that adds to sys.path shows only then what it imports, so it is imported again."""
+        before = {*sys.path, self.file and str(self.file.path.parent)}
+        with importing(self.imports):
+            found = self.file.run(self.imports) if self.file else importlib.import_module(module)
+        added = [str(Path(folder).resolve()) for folder in sys.path if folder not in before]
+        if self.file:  # which runs only once, whichever of its parts is loaded first
+            added = _added_folders[self.file.path] = added or _added_folders[self.file.path]
+        if not added:
+            return found
+        imports = _imports_of(self.file) if self.file else find_user_modules(self.imports, added)
+        for name, copy in imports.items():
+            if name not in self.imports or self.imports[name].path != copy.path:
+                self.imports[name] = copy
+        with importing(self.imports):
+            return self.file.run(self.imports) if self.file else importlib.import_module(module)
 
     def imported_code(self) -> list[bytes]:
         """That of its `imports`. Any folder passes for a package, so one has no part in this."""
@@ -185,7 +196,8 @@ def fresh_plugins(parts: Iterable[Part]) -> Iterator[None]:
 
 
 def _imports_of(file: SourceFile) -> dict[str, UserModule]:
-    return find_user_modules(imported_names(file.code), file.path.parent)
+    folders = [*_added_folders[file.path], str(file.path.parent)]
+    return find_user_modules(imported_names(file.code), folders)
 
 
 def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
@@ -253,7 +265,7 @@ class Registry:
             return Part(self.kind, name, location, arguments, file, imports=_imports_of(file))
         if location.startswith("gym:"):  # a module is optional, as in gym:my_module:MyEnv-v0
             module = module.partition(":")[2]
-        return Part(self.kind, name, location, arguments, imports=find_user_modules([module], None))
+        return Part(self.kind, name, location, arguments, imports=find_user_modules([module]))
 
     def parse(self, text: str) -> tuple[str, dict[str, Any]]:
         """The bare name, and its arguments."""

@@ -9,7 +9,7 @@ import functools
 import importlib.util
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
@@ -34,10 +34,10 @@ class UserModule:
         return self.path is None or self.path.suffix == ".py"
 
 
-def find_user_modules(names: Iterable[str], folder: Path | None) -> dict[str, UserModule]:
+def find_user_modules(names: Iterable[str], near: Sequence[str] = ()) -> dict[str, UserModule]:
     """Those of these modules that are the user's, and all that they import in turn.
 
-    `folder` is the plugin's. Nothing is run, so a module counts wherever its import stands.
+    The plugin's own folders are `near`. Nothing is run, so any import counts, wherever it stands.
     """
     found: dict[str, UserModule] = {}
     waiting, seen = list(names), set()
@@ -47,7 +47,7 @@ def find_user_modules(names: Iterable[str], folder: Path | None) -> dict[str, Us
             if name in seen:
                 continue
             seen.add(name)
-            spec = _find_spec(name, found, folder)
+            spec = _find_spec(name, found, near)
             if spec is None:
                 continue
             with suppress(OSError):  # the import itself will say so
@@ -156,7 +156,7 @@ def _is_stale(name: str, module: UserModule) -> bool:
 
 
 def _find_spec(
-    name: str, found: Mapping[str, UserModule], folder: Path | None
+    name: str, found: Mapping[str, UserModule], near: Sequence[str]
 ) -> ModuleSpec | None:
     parent, _, _ = name.rpartition(".")
     if parent:
@@ -171,7 +171,7 @@ def _find_spec(
     if spec and not _is_users(spec):
         return None
     # Two plugins may each have a helper of the same name beside them.
-    beside = _search(name, [str(folder)]) if folder else None
+    beside = _search(name, near)
     return beside if beside and (beside.has_location or not spec) else spec
 
 

@@ -121,7 +121,7 @@ def name_part(part: Part | SourceFile) -> Named:
         return Named(str(part.path), digest_of(part.code))
     if part.is_builtin:
         return Named(part.name, revision_digest(part.revision))
-    part.complete_imports()
+    part.load()  # which may find further imports
     contents = [part.code(), *part.imported_code(), *named_files(part.arguments)]
     return Named(part.name, digest_of(*contents))
 

@@ -184,6 +184,20 @@ def test_a_module_counts_that_is_found_through_the_plugins_own_change_of_the_pat
     assert make(first).power[0] == 1
 
 
+@pytest.mark.parametrize("how", ["insert(0, root)", "append(root)"])
+def test_two_copies_of_a_project_each_get_the_helper_that_they_put_on_the_path(how):
+    code = (
+        f"import os, sys, fqi\nroot = os.path.dirname(os.path.dirname(__file__))\nsys.path.{how}\n"
+        "from helper import POWER\n"
+        "def make():\n    return fqi.load_mdp(f'garnet(states={POWER})')\n"
+    )
+    for folder, power in (("a", 6), ("b", 7)):
+        write({f"{folder}/exp/my.py": code + USE, f"{folder}/helper.py": f"POWER = {power}"})
+    jobs = [plan(env=f"{x}/exp/my.py:make", diagnostic=f"{x}/exp/my.py:f") for x in "aba"]
+    assert [job.task.plan.mdp.num_states for job in jobs] == [6, 7, 6]
+    assert [make(job).power[0] for job in jobs[:2]] == [6, 7]
+
+
 @pytest.mark.parametrize("table", ["'w.csv'", "['w.csv']", "{'a': 'w.csv'}", "'~/w.csv'"])
 def test_a_file_that_an_argument_names_counts(table, monkeypatch):
     monkeypatch.setenv("HOME", str(Path.cwd()))
