@@ -35,6 +35,9 @@ _DEEP_NOTES = {
     "returns_eval": "The greedy return is the last evaluation's.",
     "returns_normalized": "The normalised return is the greedy policy's, and exact.",
 }
+_SHORT_SIGHTED = (
+    "Where the discount is too short-sighted for the horizon, 1 is the best possible return."
+)
 _MAX_PRINTED_ROWS = 80
 
 
@@ -67,6 +70,8 @@ def summary_tables(results: pd.DataFrame, max_rows: int | None = None) -> Iterat
         others = [name for name in others if grouping.runs[name].nunique() > 1]
         notes = _DEEP_NOTES.items() if kind == DEEP else ()
         caption = "\n".join([_CAPTIONS[kind], *(x for name, x in notes if has_values(rows, name))])
+        if "discount_digest" in rows and rows.discount_digest.notna().any():
+            caption += f"\n{_SHORT_SIGHTED}"
         shown = _SHOWN.get(kind) or dict([(default_y(rows),) * 2])
         finals = {
             header: final_values(rows, column) if column in rows else pd.Series()

@@ -120,10 +120,10 @@ def test_cosines_are_those_of_plain_autograd(agent, objective, env):
         value = outputs(step)[0 if agent == "a2c" else buffer.games.actions[step]]
         loss = outputs(step).max() if objective == "value" else losses.square_or_abs(value, target)
         parts = torch.autograd.grad(loss, list(network.parameters()), materialize_grads=True)
-        rows.append(torch.cat([x.flatten() for x in parts]).double())
+        rows.append(torch.cat([x.flatten() for x in parts]).double().detach())
     unit, mean = nn.functional.normalize(torch.stack(rows)), torch.stack(rows).mean(0)
     found = gradients.cosines(steps[:3], np.tile(steps, (3, 1)))
-    np.testing.assert_allclose(found, (unit[:3] @ unit.T).detach(), atol=1e-3)
+    np.testing.assert_allclose(found, unit[:3] @ unit.T, atol=1e-3)
     np.testing.assert_allclose(gradients.with_whole, unit @ mean / mean.norm(), atol=1e-3)
 
 
