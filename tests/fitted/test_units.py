@@ -73,7 +73,6 @@ def test_an_operator_that_needs_entropy_gets_too_little_to_matter():
         {"log_proj_qstar": True, "arch": "linear", "wscheme": "pi*proj"},
         *({"wscheme": x} for x in ("robust_adversarial", "discor", "discor_learned", "afm")),
     ],
-    ids=str,
 )
 def test_the_unit_of_the_rewards_changes_nothing_else(settings):
     settings = {"arch": "16x16", "iterations": 15, "max_project_steps": 50} | settings
