@@ -1,6 +1,7 @@
 """A user's observed transitions, from a table or a .npz file, in the terms of their MDP."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -42,9 +43,11 @@ def read_dataset(source: str | os.PathLike[str], mdp: MDP) -> Samples:
             raise ValueError(f"a data set must be {', '.join(TABLES)} or .npz")
         rows = read_table(file.path, _REQUIRED, _OPTIONAL, file.columns())
         done = _ends(rows, "done" in file.arguments)
-        state = _indices(rows, "state", mdp.state_names, mdp.num_states)
-        action = _indices(rows, "action", mdp.action_names, mdp.num_actions)
-        next_state = _indices(rows, "next_state", mdp.state_names, mdp.num_states, done)
+        with ThreadPoolExecutor(1) as pool:  # the next states take as long as the rest
+            found = pool.submit(_indices, rows, "next_state", mdp.state_names, mdp.num_states, done)
+            state = _indices(rows, "state", mdp.state_names, mdp.num_states)
+            action = _indices(rows, "action", mdp.action_names, mdp.num_actions)
+            next_state = found.result()
         pair = state * mdp.num_actions + action
         rows.refuse(~mdp.allowed.ravel()[pair], lambda row: f"{mdp._place(pair[row])} is forbidden")
         next_state[_end_unsaid(rows, mdp, pair, next_state)] = END
@@ -78,10 +81,10 @@ def _end_unsaid(rows: "Rows", mdp: MDP, pair: Indices, next_state: Indices) -> "
 
     They enter a final state, as a hole in FrozenLake is, or are `done` just at the time limit.
     """
-    only_ends: Mask = mdp._transitions.probability(pair, next_state) == 0
-    only_ends &= mdp._transitions.end_prob[pair] > 0
+    only_ends: Mask = mdp._transitions.end_prob[pair] > 0
     if not only_ends.any():
         return only_ends
+    only_ends &= mdp._transitions.probability(pair, next_state) == 0
     agrees = final_states(mdp)[next_state]
     if "done" in rows.columns and "terminated" not in rows.columns:
         agrees |= rows.flags("done")

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from fqi.checks import unknown_name
+from fqi.envs.text import Text
 
 Chosen = Mapping[str, str | None]  # the user's own title for a column, or None for no such column
 
@@ -43,7 +44,7 @@ class Header:
     found: int  # how many of the wanted columns it names
 
 
-def find_header(text: bytes, columns: Sequence[str], chosen: Chosen) -> Header | None:
+def find_header(text: Text, columns: Sequence[str], chosen: Chosen) -> Header | None:
     """The first line that names the most of `columns`, if that is at least two."""
     own = {title_key(title): column for column, title in chosen.items() if title}
     best, most, end = None, 1, 0

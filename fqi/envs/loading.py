@@ -129,7 +129,7 @@ def _is_map(file: DataFile) -> bool:
     header = find_header(text, TABLE_COLUMNS, titles)
     if header and header.found > 2:  # a map's S and R would pass for two columns
         return False
-    if not looks_like_map(text):
+    if not looks_like_map(text[:]):
         raise ValueError(
             f"it is neither a table, with a header such as {','.join(TABLE_COLUMNS)}, "
             "nor a map, with rows such as S..#R"

@@ -25,7 +25,7 @@ _Row = tuple[int, str]  # its line, and its text
 def read_map(path: Path, noise: float = 0.0) -> MDP:
     """Load a map. With probability `noise`, a uniformly drawn action replaces the chosen one."""
     noise = FRACTION.number("noise", noise)
-    text = read_utf8(path).decode().replace("\r\n", "\n").replace("\r", "\n")
+    text = read_utf8(path)[:].decode().replace("\r\n", "\n").replace("\r", "\n")
     if len(text) > _MAX_CHARACTERS:
         raise ValueError(f"it is too long for a map, whose limit is {MAX_CELLS:,} cells")
     _refuse_lake(text)

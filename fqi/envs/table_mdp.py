@@ -90,10 +90,10 @@ def _listed(rows: Rows, chosen: Chosen, legacy: bool) -> dict[str, Any]:
 
 
 def _decimals(rows: Rows) -> Callable[[Mask], Any] | None:
-    column = rows.columns["probability"]
-    if column.type != "string":
+    printed = rows.printed
+    if printed is None:
         return None
-    return lambda among: padded_decimals(column.filter(among))
+    return lambda among: padded_decimals(printed("probability").filter(among))
 
 
 def _check_pairs(num_states: int, num_actions: int, num_rows: int) -> None:

@@ -3,7 +3,7 @@
 import csv
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from fqi.envs import cells
 from fqi.envs.cells import Mask
 from fqi.envs.headers import ENDS, Chosen, Header, find_header, match_columns, meaning, title_key
-from fqi.envs.text import MAX_TEXT_BYTES, read_utf8
+from fqi.envs.text import MAX_TEXT_BYTES, Text, read_utf8
 from fqi.mdp.archive import open_archive
 from fqi.mdp.samples import Numbers
 from fqi.mdp.transitions import check_size
@@ -50,6 +50,7 @@ class Rows:
     columns: dict[str, Any]
     unread: list[tuple[str, Any]]
     place: Callable[[int], str]  # where a row is, for messages
+    printed: Callable[[str], Any] | None = None  # a column as the text that a file has, if it has
 
     def refuse(self, bad: Mask, cause: Callable[[int], str]) -> None:
         """Raise an error for the first bad row, if there is one."""
@@ -139,10 +140,10 @@ def read_table(
 _Match = Callable[[Sequence[str]], dict[str, int]]
 
 
-def _read_csv(text: bytes, required: Sequence[str], chosen: Chosen, match: _Match) -> Rows:
+def _read_csv(text: Text, required: Sequence[str], chosen: Chosen, match: _Match) -> Rows:
     header = find_header(text, required, chosen)
     if header is None:
-        cause = "no header was found" if text.strip() else "it is empty"
+        cause = "no header was found" if text[:].strip() else "it is empty"
         raise ValueError(
             f"{cause}; a table starts with a line such as {','.join(required)}, "
             "or has its titles named by --columns"
@@ -153,18 +154,48 @@ def _read_csv(text: bytes, required: Sequence[str], chosen: Chosen, match: _Matc
         raise ValueError(f"line {header.line}: {error}") from None
     # A row may stop short of cells that could be empty.
     least = 1 + max(i for c, i in positions.items() if c in ("state", "action", *_NUMBERS))
-    table, lines = _parse(text, header, least)
+    may_have_commas = header.separator == ";"
+    may_have_commas |= text.find(b'"' if header.separator == "," else b",", header.end) >= 0
+    numeric = [i for column, i in positions.items() if column in _NUMBERS]
+    plain = None if may_have_commas else _parse_plain(text, header, numeric)
+    table, lines = plain or _parse(text, header, least)
+
+    def printed(column: str) -> Any:
+        as_text = _parse(text, header, least)[0] if plain else table
+        return as_text[positions[column]]
+
     rows = _rows(header.titles, table.columns, positions, lambda row: f"line {lines[row]}")
+    rows = replace(rows, printed=printed)
     titled = max(i for i, title in enumerate(header.titles) if title.strip()) + 1
     if header.separator == "," and titled < len(header.titles):
         spilt = cells.matching(table[titled], r"\d+")
         rows.refuse(spilt, lambda _: f"a number has no title above it{_COMMA_ADVICE}")
-    if header.separator == ";" or text.find(b'"' if header.separator == "," else b",") >= 0:
-        _refuse_ambiguous(rows, header.separator)  # elsewhere no number can have a comma
+    if may_have_commas:
+        _refuse_ambiguous(rows, header.separator)
     return rows
 
 
-def _parse(text: bytes, header: Header, least_width: int) -> tuple[Any, NDArray[np.integer]]:
+def _parse_plain(text: Text, header: Header, numeric: list[int]) -> tuple[Any, range] | None:
+    """A table as programs write it, with plain numbers in each row, and its lines; else None."""
+    if not numeric or text.find(b'"', header.end) >= 0:
+        return None
+    types = {
+        str(i): pa.float64() if i in numeric else pa.string() for i in range(len(header.titles))
+    }
+    try:
+        table = pa.csv.read_csv(
+            pa.BufferReader(memoryview(text)[header.end :]),
+            pa.csv.ReadOptions(column_names=list(types), use_threads=len(text) > _THREADED_BYTES),
+            pa.csv.ParseOptions(delimiter=header.separator, ignore_empty_lines=False),
+            pa.csv.ConvertOptions(column_types=types, null_values=[], check_utf8=False),
+        )
+    except pa.ArrowInvalid:
+        return None
+    check_size("transitions", len(table))
+    return table, range(header.line + 1, header.line + 1 + len(table))
+
+
+def _parse(text: Text, header: Header, least_width: int) -> tuple[Any, NDArray[np.integer]]:
     """The rows that are not empty, as text, and the line on which each starts."""
     names = [str(i) for i in range(len(header.titles))]
     has_quotes = text.find(b'"', header.end) >= 0
@@ -195,12 +226,12 @@ def _parse(text: bytes, header: Header, least_width: int) -> tuple[Any, NDArray[
     check_size("transitions", count)
     lines = np.arange(header.line + 1, header.line + 1 + count, dtype=np.int32)
     even = np.delete(np.arange(count, dtype=np.int32), list(uneven))
-    if has_quotes and text.count(b"\n", header.end, -1) >= count:  # some cell has several lines
+    if has_quotes and text[header.end : -1].count(b"\n") >= count:  # some cell has several lines
         breaks = np.zeros(count, dtype=np.int32)
         breaks[even] = sum(np.asarray(pc.count_substring(column, "\n")) for column in table)
         breaks[list(uneven)] = [row.count("\n") for row in uneven.values()]
         lines += breaks.cumsum() - breaks
-        if text.count(b'"', header.end) % 2 and breaks[-1]:
+        if text[header.end :].count(b'"') % 2 and breaks[-1]:
             raise ValueError(f"line {lines[-1]}: a quotation mark is not closed")
     if uneven:
         fitted = [_fitted(row, header, least_width, lines[i]) for i, row in uneven.items()]
@@ -322,6 +353,7 @@ def _labels(columns: list[Any]) -> Labels:
 def _integer_labels(column: Any) -> Labels | None:
     """Plain integers in a narrow range are counted, which is faster than hashing their text."""
     try:
+        column[:1].cast(pa.int32())  # which fails sooner
         values = np.asarray(column.cast(pa.int32()))
     except pa.ArrowInvalid:
         return None

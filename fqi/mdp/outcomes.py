@@ -89,8 +89,9 @@ def split_rewards(
     pair = listed.pair
     expected = np.full(allowed.size, -np.inf)
     expected[pair] = reward  # exact where it is certain
+    changes = (reward[1:] != reward[:-1]) & (pair[1:] == pair[:-1])
     varies = np.zeros(allowed.size, dtype=bool)
-    varies[pair[reward != expected[pair]]] = True
+    varies[pair[1:][changes]] = True
     if not varies.any():
         return expected.reshape(allowed.shape), None
     expected[varies] = np.bincount(pair, listed.prob * reward, allowed.size)[varies]

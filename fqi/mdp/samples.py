@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from fqi.checks import real_array
+from fqi.checks import plain_array, real_array
 from fqi.mdp.fields import label
 from fqi.mdp.locked import locked, view
 from fqi.mdp.matrix import transition_matrix
@@ -52,7 +52,9 @@ class Samples:
             action=_whole_numbers("action", action, size, least=0),
             reward=rewards,
             next_state=_whole_numbers("next_state", next_state, size, least=END),
-            count=_whole_numbers("count", np.ones(size) if count is None else count, size, least=1),
+            count=_whole_numbers(
+                "count", np.ones(size, int) if count is None else count, size, least=1
+            ),
             _estimator=np.full(size, UNDEALT),
         )
 
@@ -146,7 +148,11 @@ def final_states(mdp: MDP) -> NDArray[np.bool_]:
 
 
 def _whole_numbers(name: str, values: ArrayLike, size: int, *, least: int) -> Indices:
-    numbers = real_array(name, values, (size,))
+    given = plain_array(name, values)
+    are_integers = given.dtype.kind == "i" and given.shape == (size,) and size > 0
+    if are_integers and least <= given.min() and given.max() <= 2**40:
+        return given.astype(np.int64)
+    numbers = real_array(name, given, (size,))
     good = (numbers >= least) & (numbers <= 2**40) & (numbers == np.floor(numbers))
     if (bad := np.flatnonzero(~good)).size:
         raise ValueError(
