@@ -13,8 +13,8 @@ from scipy import sparse
 
 import fqi
 from fqi.fitted.architecture import Parameters
+from fqi.learning.networks import relu_network
 from fqi.mdp import Table
-from fqi.networks import relu_network
 
 torch.set_num_threads(1)
 torch.set_flush_denormal(True)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import fqi
-from fqi.oracle import Oracle
+from fqi.learning.oracle import Oracle
 
 from examples import from_rows, one_state
 

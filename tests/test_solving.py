@@ -13,8 +13,8 @@ from scipy.special import logsumexp
 import fqi
 from fqi.dp import progress, solving
 from fqi.envs.grids import gridworld
+from fqi.learning.oracle import solve_for_q_star
 from fqi.mdp.matrix import transition_matrix
-from fqi.oracle import solve_for_q_star
 
 from dense import Dense, ent_wts, problems, random_problem, random_table
 from exact import true_error

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.optimize import linprog
 
 import fqi
-from fqi.oracle import solve_for_q_star
+from fqi.learning.oracle import solve_for_q_star
 
 from dense import Dense, random_problem
 from examples import corridor, from_rows, one_state, russell_norvig, slippery_grid

@@ -26,9 +26,9 @@ from fqi.envs.rendering import grid_shape
 from fqi.files import expand_home
 from fqi.fitted.catalog import OPERATORS
 from fqi.fitted.operators import Munchausen
+from fqi.learning.oracle import solve_for_q_star
 from fqi.logger import PROGRESS_FILE
 from fqi.mdp import MDP
-from fqi.oracle import solve_for_q_star
 from fqi.registry import optional_parameters
 from fqi.run_folder import ARRAYS_FILE, DAMAGED, DIGEST_SUFFIX, DONE, read_params, read_result
 

@@ -19,7 +19,7 @@ from fqi.deep.envs.problems import PROBLEM_SETTINGS, Problem, load_problem
 from fqi.deep.hooks import hooks_of
 from fqi.deep.limits import check_sizes
 from fqi.deep.settings import SMALL_DEFAULTS, Settings, inputs_of
-from fqi.devices import seeded_torch
+from fqi.learning.devices import seeded_torch
 from fqi.registry import Part
 
 Cache = dict[tuple[Any, ...], Any]

@@ -8,9 +8,9 @@ import numpy as np
 from fqi.fitted.context import Context
 from fqi.fitted.loop import Record
 from fqi.fitted.slot import Slot
+from fqi.learning.oracle import Oracle
 from fqi.logger import Logger
 from fqi.mdp import Table
-from fqi.oracle import Oracle
 
 _RETURNS_WINDOW = 50
 

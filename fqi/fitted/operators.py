@@ -8,9 +8,9 @@ import numpy as np
 
 from fqi.checks import FRACTION, POSITIVE
 from fqi.fitted.context import Context
+from fqi.learning.oracle import solve_for_q_star
 from fqi.mdp import Table
 from fqi.mdp.samples import Numbers
-from fqi.oracle import solve_for_q_star
 
 
 def bellman(ctx: Context, q: Table) -> Numbers:

@@ -14,9 +14,9 @@ from fqi.fitted.catalog import DATA, DIAGNOSTICS, LOSSES, OPERATORS, SCHEMES, ST
 from fqi.fitted.projectors import choose_backend
 from fqi.fitted.settings import Settings
 from fqi.fitted.snapshots import check_snapshot_size
+from fqi.learning.oracle import Oracle, harmless_ent_wt
 from fqi.mdp import MDP
 from fqi.mdp.samples import Samples
-from fqi.oracle import Oracle, harmless_ent_wt
 from fqi.registry import Part
 
 Cache = dict[tuple[Any, ...], Any]

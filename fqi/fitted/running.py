@@ -60,7 +60,7 @@ class Result:
     @cached_property
     def network(self) -> "nn.Module":
         """The fitted network as a torch module, whichever backend fitted it."""
-        from fqi.networks import Mean, relu_network
+        from fqi.learning.networks import Mean, relu_network
 
         members: list[nn.Module] = []
         for parameters, module in zip(self._parameters, self._modules, strict=True):

@@ -59,7 +59,7 @@ def plan_jobs(values: Mapping[str, Sequence[Any]], out: Path) -> list[Job]:
 def check_devices(jobs: Iterable[Job]) -> None:
     """Refuse a device that this machine lacks. Only one other than the CPU imports torch."""
     for device in sorted({job.task.device for job in jobs} - {"cpu"}):
-        from fqi.devices import checked_device
+        from fqi.learning.devices import checked_device
 
         checked_device(device)
 

@@ -18,8 +18,8 @@ from typing import Any
 from fqi.envs import ENVIRONMENTS, Source
 from fqi.envs.loading import is_data_file, spelled_one_way
 from fqi.files import expand_home
+from fqi.learning.oracle import Oracle
 from fqi.mdp import MDP
-from fqi.oracle import Oracle
 from fqi.registry import Part, SourceFile
 from fqi.run_folder import AUTOMATIC, DIGEST_SUFFIX, RESULT_FILE, read_params, without_folders
 from fqi.sweep.job import Job

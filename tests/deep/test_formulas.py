@@ -9,7 +9,7 @@ from torch import tensor
 
 from fqi import losses
 from fqi.deep.returns import lambda_returns
-from fqi.networks import NatureConvolutions, NoisyLinear
+from fqi.learning.networks import NatureConvolutions, NoisyLinear
 
 REWARD, VALUE = np.array([1.0, 0, 2]), np.array([0.5, 1, 1.5, 2])
 

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import fqi
 from fqi.envs import ENVIRONMENTS
-from fqi.oracle import Oracle
+from fqi.learning.oracle import Oracle
 
 from examples import ROOT
 

@@ -11,7 +11,7 @@ from fqi import losses
 from fqi.deep.agent import Context
 from fqi.deep.agents.optimizing import clip
 from fqi.deep.step import Array, Step
-from fqi.networks import StateLinear
+from fqi.learning.networks import StateLinear
 
 _LAST_ENT_WT = 0.003  # as a share of the first, with `anneal`
 

@@ -25,7 +25,7 @@ from fqi.deep.allowed import among, random_actions
 from fqi.deep.bodies import Linear
 from fqi.deep.buffers.replay import Batch
 from fqi.deep.step import Array, Flags, Step
-from fqi.networks import NoisyLinear
+from fqi.learning.networks import NoisyLinear
 
 _SMALL_DEFAULTS = {
     "arch": "128x128",

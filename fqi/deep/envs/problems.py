@@ -21,8 +21,8 @@ from fqi.envs.loading import as_version_1_read, gym_id, is_data_file
 from fqi.envs.origin import reading
 from fqi.envs.toy_text import make_gym, why_not_tabular
 from fqi.gym import MDPEnv
+from fqi.learning.oracle import Oracle
 from fqi.mdp import MDP
-from fqi.oracle import Oracle
 from fqi.registry import Part
 
 DEFAULT_DISCOUNT = 0.99  # of an environment that is no MDP

@@ -18,7 +18,7 @@ from fqi.deep.plan import Plan
 from fqi.deep.step import Flags
 from fqi.deep.storage.finding import find_checkpoint
 from fqi.deep.storage.restoring import restore
-from fqi.devices import seeded_torch, using_threads
+from fqi.learning.devices import seeded_torch, using_threads
 
 
 class Actor:

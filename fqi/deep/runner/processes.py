@@ -25,7 +25,7 @@ from fqi.deep.hooks import Advance
 from fqi.deep.plan import Plan
 from fqi.deep.runner.tracking import Tracker
 from fqi.deep.step import Array, Environments, Flags, Step
-from fqi.devices import seeded_torch
+from fqi.learning.devices import seeded_torch
 from fqi.worker import Parent, Worker, WorkerDied
 
 PROCESSES = Interval(1, 256)

@@ -22,8 +22,8 @@ from fqi.deep.storage.checkpoints import pack, unpack
 from fqi.deep.storage.keeping import Keeper
 from fqi.deep.storage.restoring import write_agent
 from fqi.deep.trained import Trained
-from fqi.devices import checked_device, using_threads
 from fqi.files import expand_home
+from fqi.learning.devices import checked_device, using_threads
 from fqi.logger import Logger, Row
 
 if TYPE_CHECKING:

@@ -18,9 +18,9 @@ from fqi.deep.storage.checkpoints import is_finite, read_checkpoint, write_check
 from fqi.deep.storage.finding import find_checkpoint
 from fqi.deep.storage.migrating import VERSION_1_DISCOUNT
 from fqi.deep.trained import Trained
-from fqi.devices import checked_device
 from fqi.envs.origin import reading
 from fqi.files import expand_home
+from fqi.learning.devices import checked_device
 
 _MAY_NAME_CODE = {"agent", "env", "features", "arch"}
 

@@ -69,8 +69,8 @@ def make_projector(
         )
         yield scaled(network, scale)
     else:
-        from fqi.devices import using_threads
         from fqi.fitted.projectors.reference import TorchProjector
+        from fqi.learning.devices import using_threads
 
         with using_threads(1):
             reference = TorchProjector(mdp, arch, rng, settings, loss, value_scale=scale)

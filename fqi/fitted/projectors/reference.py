@@ -9,13 +9,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from fqi import losses, networks
-from fqi.devices import checked_device, seeded_torch
+from fqi import losses
 from fqi.fitted.architecture import Architecture, Parameters
 from fqi.fitted.projectors.base import Batch, Monitor, feature_matrix
 from fqi.fitted.projectors.loss import checked_loss, suits_unit_values
 from fqi.fitted.settings import Settings
 from fqi.fitted.slot import Slot
+from fqi.learning import networks
+from fqi.learning.devices import checked_device, seeded_torch
 from fqi.mdp import MDP, Table
 from fqi.mdp.samples import Indices
 from fqi.registry import Part
