@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from fqi.sweep.results import source_digest
+from fqi.runs.job import source_digest
 
 from builds import copy_of_checkout, run
 

@@ -7,17 +7,18 @@ from collections.abc import Sequence
 
 import fqi
 from fqi.checks import unknown_name
-from fqi.cli import deep, listing, plot, report, reproduce, solve, status, sweep
+from fqi.cli import deep, listing, results, solve, sweeps
 
+# Each command's function, and its line in `fqi --help`.
 _COMMANDS = {
-    "sweep": sweep,
-    "deep": deep,
-    "solve": solve,
-    "status": status,
-    "plot": plot,
-    "report": report,
-    "reproduce": reproduce,
-    "list": listing,
+    "sweep": (sweeps.sweep, sweeps.sweep.__doc__),
+    "deep": (deep.main, deep.__doc__),
+    "solve": (solve.main, solve.__doc__),
+    "status": (results.status, results.status.__doc__),
+    "plot": (results.plot, results.plot.__doc__),
+    "report": (results.report, results.report.__doc__),
+    "reproduce": (sweeps.reproduce, sweeps.reproduce.__doc__),
+    "list": (listing.main, listing.__doc__),
 }
 
 
@@ -48,12 +49,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _dispatch(name: str, rest: list[str]) -> int:
     if name in ("-h", "--help"):
         print("usage: fqi COMMAND [--help]\n")
-        for command, module in _COMMANDS.items():
-            print(f"  {command:11}{module.__doc__}")
+        for command, (_, summary) in _COMMANDS.items():
+            print(f"  {command:11}{summary}")
     elif name == "--version":
         print("fqi", fqi.__version__)
     elif name in _COMMANDS:
-        return int(_COMMANDS[name].main(rest))
+        run, _ = _COMMANDS[name]
+        return run(rest)
     else:
         raise unknown_name("command", name, _COMMANDS)
     return 0

@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from fqi.sweep import Job, plan_jobs
+from fqi.runs.fitted import plan_jobs
+from fqi.runs.job import Job
 
 Grid = dict[str, Sequence[Any]]
 

@@ -4,7 +4,7 @@ import pandas as pd
 
 import fqi
 from fqi.analysis.summary_tables import format_summary, summary_tables
-from fqi.cli.summing import summarise
+from fqi.cli.sweeps import summarise
 
 from folders import write_mixture, write_rllab, write_run
 

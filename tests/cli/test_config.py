@@ -8,7 +8,7 @@ import pytest
 
 from fqi.cli import main
 from fqi.cli.flags import Parser
-from fqi.cli.options import add_options
+from fqi.cli.sweeps import add_options
 from fqi.fitted import Settings
 
 from examples import ROOT

@@ -12,7 +12,7 @@ from PIL import Image
 import fqi
 from fqi import deep
 from fqi.cli import main
-from fqi.sweep.deep import plan_deep_jobs
+from fqi.runs.deep import plan_deep_jobs
 
 from examples import ROOT, SAMPLES
 from watching import launch, wait_until

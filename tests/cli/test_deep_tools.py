@@ -11,7 +11,7 @@ from PIL import Image
 
 from fqi import deep, load_mdp
 from fqi.cli import main
-from fqi.sweep.deep import plan_deep_jobs
+from fqi.runs.deep import plan_deep_jobs
 
 QUICK = {"arch": "8", "steps": 160, "horizon": 6, "eval_episodes": 0}
 

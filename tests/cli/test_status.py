@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from fqi.cli import main
-from fqi.sweep import plan_jobs
-from fqi.sweep.locks import locking
-from fqi.sweep.shards import Shard
+from fqi.runs.fitted import plan_jobs
+from fqi.runs.job import locking
+from fqi.runs.sweep import Shard
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
@@ -122,5 +122,5 @@ def test_help_imports_nothing_heavy():
     command = [sys.executable, "-X", "importtime", "-m", "fqi", "sweep", "--help"]
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()
     imported = {line.rpartition("|")[2].strip() for line in lines}
-    assert "fqi.cli.executing" in imported
+    assert "fqi.runs.sweep" in imported
     assert not imported & {"dask", "distributed", "pandas", "torch"}

@@ -14,7 +14,7 @@ from fqi import deep
 from fqi.deep.storage import keeping
 from fqi.deep.storage.checkpoints import read_checkpoint
 from fqi.deep.storage.finding import find_checkpoint, kept_checkpoints
-from fqi.sweep.deep import plan_deep_jobs
+from fqi.runs.deep import plan_deep_jobs
 
 from agents import Random, corridor, untimed
 from examples import SAMPLES

@@ -20,7 +20,7 @@ from fqi.cli import main
 from fqi.deep.storage.checkpoints import pack, read_checkpoint
 from fqi.deep.storage.formats import GAINS, GRADIENTS, SCORES
 from fqi.deep.storage.restoring import restore, write_agent
-from fqi.sweep.deep import plan_deep_jobs
+from fqi.runs.deep import plan_deep_jobs
 
 from examples import ROOT, SAMPLES
 

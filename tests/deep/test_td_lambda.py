@@ -17,7 +17,7 @@ from fqi.deep.plan import make_plan
 from fqi.deep.storage.checkpoints import read_checkpoint
 from fqi.deep.storage.finding import find_checkpoint
 from fqi.deep.storage.formats import GAINS
-from fqi.sweep.deep import check_memory_for, plan_deep_jobs
+from fqi.runs.deep import check_memory_for, plan_deep_jobs
 
 from agents import corridor, untimed
 from examples import SAMPLES, from_rows

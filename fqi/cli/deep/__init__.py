@@ -7,13 +7,12 @@ from fqi import analysis
 from fqi.analysis.saving import may_be_our_figure
 from fqi.checks import require_extra
 from fqi.cli.deep import distill, gradients, mask, play, probe, states
-from fqi.cli.executing import count_pending, execute
 from fqi.cli.flags import Parser, add_columns, naming_columns
-from fqi.cli.options import add_options, take_options
 from fqi.cli.outputs import Output
-from fqi.cli.summing import check_sweep_outputs, summarise, summary_files
+from fqi.cli.sweeps import add_options, check_sweep_outputs, summarise, summary_files, take_options
 from fqi.deep.catalog import AGENTS
-from fqi.sweep import Job
+from fqi.runs.job import Job
+from fqi.runs.sweep import count_pending, execute
 
 _TOOLS = {
     "play": play,
@@ -45,7 +44,7 @@ def main(arguments: Sequence[str]) -> int:
 
 def _train(agent: str, arguments: Sequence[str]) -> int:
     parser = _parser(agent)
-    from fqi.sweep.deep import check_memory_for, plan_deep_jobs
+    from fqi.runs.deep import check_memory_for, plan_deep_jobs
 
     values = vars(parser.parse(arguments))
     options, tensorboard = take_options(values), values.pop("tensorboard")

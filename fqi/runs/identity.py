@@ -22,8 +22,7 @@ from fqi.learning.oracle import Oracle
 from fqi.mdp import MDP
 from fqi.registry import Part, SourceFile
 from fqi.run_folder import AUTOMATIC, DIGEST_SUFFIX, RESULT_FILE, read_params, without_folders
-from fqi.sweep.job import Job
-from fqi.sweep.tasks import Task
+from fqi.runs.job import Job, Task
 
 Params = dict[str, Any]
 

@@ -3,18 +3,21 @@
 concurrent.futures gives up on every task once one worker dies, and cannot stop a running one. Here
 each worker has a pipe of its own: if the worker dies, only its run fails and another takes its
 place.
+
+Handling a signal for a while.
 """
 
 import signal
+import threading
 from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from multiprocessing.connection import wait
 
 from fqi.cores import usable_cores
 from fqi.logger import Row
-from fqi.sweep.job import Job, Outcome, Report
-from fqi.sweep.signals import handling
+from fqi.runs.job import Job, Outcome, Report
 from fqi.worker import Worker, WorkerDied
 
 
@@ -68,3 +71,17 @@ def _suspend(workers: Collection[Worker]) -> None:
     signal.raise_signal(signal.SIGSTOP)
     for worker in workers:
         worker.send_signal(signal.SIGCONT)
+
+
+@contextmanager
+def handling(number: int, handler: Callable[..., object]) -> Iterator[None]:
+    """A signal that is already handled or ignored, as under nohup, stays as it is."""
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    if not in_main_thread or signal.getsignal(number) != signal.SIG_DFL:
+        yield
+        return
+    signal.signal(number, handler)
+    try:
+        yield
+    finally:
+        signal.signal(number, signal.SIG_DFL)

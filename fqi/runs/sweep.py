@@ -1,25 +1,102 @@
-"""Making the runs that are missing, and telling the user how that goes."""
+"""From several values per setting to a checked job for each combination.
 
+A sweep cut into parts, for the tasks of a job array.
+
+Making the runs that are missing, and telling the user how that goes.
+"""
+
+import itertools
+import math
+import re
 import signal
 import sys
 import tempfile
 import warnings
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import fqi
-from fqi.cli.options import Options
+from fqi.fields import SEEDS
 from fqi.logger import Row, format_row
 from fqi.progress_bar import progress_bar
 from fqi.run_folder import DAMAGED, DONE, STATUSES
-from fqi.sweep import Job, Outcome, run_jobs, source_digest
-from fqi.sweep.grid import check_devices
-from fqi.sweep.job import Report
-from fqi.sweep.locks import check_locks, is_running
-from fqi.sweep.signals import handling
+from fqi.runs.identity import identity
+from fqi.runs.job import Job, Outcome, Report, check_locks, is_running, source_digest
+from fqi.runs.pool import handling, run_jobs
+
+MAX_RUNS = 100_000
+
+
+def check_devices(jobs: Iterable[Job]) -> None:
+    """Refuse a device that this machine lacks. Only one other than the CPU imports torch."""
+    for device in sorted({job.task.device for job in jobs} - {"cpu"}):
+        from fqi.learning.devices import checked_device
+
+        checked_device(device)
+
+
+def split_product(values: Mapping[str, Sequence[Any]]) -> tuple[list[int], list[dict[str, Any]]]:
+    """The seeds that were given, and each way to take one value of every other setting."""
+    if (count := math.prod(map(len, values.values()))) > MAX_RUNS:
+        raise ValueError(f"these settings make {count:,} runs, and the limit is {MAX_RUNS:,}")
+    others = {name: values[name] for name in values if name != "seed"}
+    seeds = [SEEDS.integer("seed", seed) for seed in values.get("seed", ())]
+    return seeds, [dict(zip(others, x, strict=True)) for x in itertools.product(*others.values())]
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Part `index` of `count`, counted from 0."""
+
+    index: int
+    count: int
+
+    @classmethod
+    def parse(cls, text: str) -> "Shard":
+        match = re.fullmatch(r"\s*(\d{1,9})\s*/\s*(\d{1,9})\s*", text)
+        if not match or int(match[1]) >= int(match[2]):
+            raise ValueError(
+                f"shard must be i/n with i from 0 to n - 1, as in 0/4 to 3/4, not {text!r}"
+            )
+        return cls(int(match[1]), int(match[2]))
+
+    def select(self, jobs: Sequence[Job]) -> list[Job]:
+        """Deal the jobs out in the order of their settings.
+
+        Neither the order of the flags nor what is done changes that. Neighbours in it cost about
+        the same, and so do the shards.
+        """
+        in_order = sorted(
+            jobs, key=lambda job: (identity(job.params | {"seed": 0}), job.params["seed"])
+        )
+        ours = {job.folder for job in in_order[self.index :: self.count]}
+        return [job for job in jobs if job.folder in ours]
+
+    def __str__(self) -> str:
+        return f"{self.index}/{self.count}"
+
+
+@dataclass(frozen=True)
+class Options:
+    """Where and how to make the runs. `workers` is the most that are made at once."""
+
+    out: Path
+    workers: int
+    rerun: bool
+    overwrite: bool
+    verbose: bool
+    dry_run: bool
+    shard: Shard | None
+    scheduler: str | None
+
+    @property
+    def makes_all(self) -> bool:
+        """Whether every run is made, so that there is something whole to sum up afterwards."""
+        return not self.dry_run and self.shard is None
 
 
 def execute(jobs: Sequence[Job], options: Options) -> int:
@@ -154,7 +231,7 @@ def _perform(jobs: Sequence[Job], report: Report, options: Options) -> None:
         if options.scheduler is None:
             run_jobs(jobs, report, workers=options.workers, rerun=options.rerun)
         elif jobs:
-            from fqi.sweep.cluster.connecting import run_on_cluster
+            from fqi.runs.cluster import run_on_cluster
 
             run_on_cluster(
                 options.scheduler, jobs, report, workers=options.workers, rerun=options.rerun

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import fqi
-from fqi.sweep import plan_jobs
+from fqi.runs.fitted import plan_jobs
 
 from examples import forest, one_state
 

@@ -16,8 +16,7 @@ from fqi.envs.features import FEATURES
 from fqi.envs.loading import gym_id
 from fqi.logger import DEBUG_FILE, EVENTS_FILE, PROGRESS_FILE, Logger, Row
 from fqi.registry import Part
-from fqi.sweep.grid import split_product
-from fqi.sweep.identity import (
+from fqi.runs.identity import (
     Description,
     Named,
     describe,
@@ -28,7 +27,8 @@ from fqi.sweep.identity import (
     named_files,
     place_jobs,
 )
-from fqi.sweep.job import Job
+from fqi.runs.job import Job
+from fqi.runs.sweep import split_product
 
 # Of runs on an environment that is no MDP. It goes up when what agents see there changes.
 _SAMPLED_REVISION = 2

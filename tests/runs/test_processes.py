@@ -14,7 +14,9 @@ import pytest
 
 import fqi
 from fqi.cli import main
-from fqi.sweep import Job, Outcome, plan_jobs, pool
+from fqi.runs import pool
+from fqi.runs.fitted import plan_jobs
+from fqi.runs.job import Job, Outcome
 
 from watching import (
     HELD,

@@ -19,10 +19,11 @@ from distributed import Client
 
 import fqi
 from fqi.cli import main
-from fqi.sweep import Job, Outcome, plan_jobs, run_jobs
-from fqi.sweep.cluster.connecting import run_on_cluster
-from fqi.sweep.cluster.parcel import Packer
-from fqi.sweep.locks import is_running, locking
+from fqi.runs.cluster import run_on_cluster
+from fqi.runs.fitted import plan_jobs
+from fqi.runs.job import Job, Outcome, is_running, locking
+from fqi.runs.pool import run_jobs
+from fqi.runs.transfer import Packer
 
 from examples import forest
 from watching import (

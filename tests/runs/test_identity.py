@@ -16,7 +16,7 @@ import pytest
 import fqi
 from fqi.cli import main
 from fqi.run_folder import read_result
-from fqi.sweep import plan_jobs
+from fqi.runs.fitted import plan_jobs
 from fqi.worker import Worker
 
 from examples import SAMPLES
@@ -218,7 +218,7 @@ def test_neither_a_library_on_the_path_nor_a_plain_folder_counts():
 
 
 def test_a_registered_env_counts_with_its_entry_point_and_runs_as_it_was():
-    from fqi.sweep.deep import plan_deep_jobs
+    from fqi.runs.deep import plan_deep_jobs
 
     def plan_deep(env):
         values = {"env": [env], "steps": [200], "arch": ["4"]}
@@ -346,7 +346,7 @@ def test_a_data_set_needs_its_env(capsys):
 
 
 def test_there_are_no_more_workers_than_cores(capsys, monkeypatch):
-    monkeypatch.setattr("fqi.cli.options.usable_cores", lambda: 2)
+    monkeypatch.setattr("fqi.cli.sweeps.usable_cores", lambda: 2)
     assert sweep("--workers 1000 --dry-run") == 0
     assert "on 2 workers" in capsys.readouterr().out
 

@@ -1,23 +1,32 @@
-"""From several values per setting to a checked job for each combination."""
+"""What a job does in its folder. The job itself looks after the lock, the status and failures.
 
-import itertools
-import math
+From several values per setting to a checked job for each combination.
+"""
+
 import warnings
+import zipfile
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import fields, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-from fqi.fields import SEEDS
+import numpy as np
+
+from fqi.files import replacing
 from fqi.fitted.catalog import DATA, DATA_SETTINGS
 from fqi.fitted.learner import make_learner
 from fqi.fitted.parts import Parts
 from fqi.fitted.plan import Cache, Plan, make_plan
+from fqi.fitted.running import execute
 from fqi.fitted.settings import Settings
+from fqi.fitted.snapshots import SnapshotFiles
+from fqi.logger import DEBUG_FILE, PROGRESS_FILE, Logger, Row
 from fqi.mdp.samples import Samples
 from fqi.registry import Part
-from fqi.sweep.identity import (
+from fqi.run_folder import ARRAYS_FILE
+from fqi.runs.identity import (
     Description,
     Named,
     describe,
@@ -28,10 +37,52 @@ from fqi.sweep.identity import (
     name_part,
     place_jobs,
 )
-from fqi.sweep.job import Job
-from fqi.sweep.tasks import FittedTask
+from fqi.runs.job import Job
+from fqi.runs.sweep import split_product
 
-MAX_RUNS = 100_000
+
+@dataclass(frozen=True)
+class FittedTask:
+    """A run of fitted Q-iteration. It always starts from scratch."""
+
+    plan: Plan
+
+    @property
+    def backend(self) -> str:
+        return self.plan.backend
+
+    @property
+    def device(self) -> str:
+        return self.plan.settings.device
+
+    @property
+    def packages(self) -> list[str]:
+        return ["torch"] * (self.backend == "torch")
+
+    @property
+    def length(self) -> int:
+        return self.plan.settings.iterations
+
+    @property
+    def parts(self) -> list[Part]:
+        return self.plan.parts
+
+    def position(self, row: Row) -> int:
+        return int(row["step"]) + 1
+
+    def run(self, folder: Path, on_row: Callable[[Row], None], *, rerun: bool, cores: int) -> str:
+        for name in (PROGRESS_FILE, DEBUG_FILE, ARRAYS_FILE):
+            (folder / name).unlink(missing_ok=True)
+        plan = replace(self.plan, threads=cores)
+        with closing(SnapshotFiles(folder, plan.mdp.rewards.shape)) as snapshots:
+            result = execute(plan, Logger(folder), on_row=on_row, on_snapshot=snapshots.add)
+            with replacing(folder / ARRAYS_FILE) as file, zipfile.ZipFile(file, "w") as archive:
+                for name, array in result._arrays().items():
+                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                        np.save(member, array)
+                snapshots.move_into(archive)
+        return result.status
+
 
 _DEFAULTS = {field.name: field.default for field in fields(Settings)}
 
@@ -54,23 +105,6 @@ def plan_jobs(values: Mapping[str, Sequence[Any]], out: Path) -> list[Job]:
             seeded = replace(plan, settings=replace(plan.settings, seed=seed))
             runs.append(_describe(seeded, named))
     return place_jobs(runs, out)
-
-
-def check_devices(jobs: Iterable[Job]) -> None:
-    """Refuse a device that this machine lacks. Only one other than the CPU imports torch."""
-    for device in sorted({job.task.device for job in jobs} - {"cpu"}):
-        from fqi.learning.devices import checked_device
-
-        checked_device(device)
-
-
-def split_product(values: Mapping[str, Sequence[Any]]) -> tuple[list[int], list[dict[str, Any]]]:
-    """The seeds that were given, and each way to take one value of every other setting."""
-    if (count := math.prod(map(len, values.values()))) > MAX_RUNS:
-        raise ValueError(f"these settings make {count:,} runs, and the limit is {MAX_RUNS:,}")
-    others = {name: values[name] for name in values if name != "seed"}
-    seeds = [SEEDS.integer("seed", seed) for seed in values.get("seed", ())]
-    return seeds, [dict(zip(others, x, strict=True)) for x in itertools.product(*others.values())]
 
 
 def _name_parts(plan: Plan, cache: Cache) -> dict[str, Named]:

@@ -1,0 +1,177 @@
+"""Run fitted Q-iteration for every combination of the settings.
+
+Run the studies of Fu et al. (2019), and test their claims.
+
+The flags that every command that makes runs has. They change no result.
+
+What a command prints and writes once its runs are made.
+"""
+
+import dataclasses
+import re
+from collections.abc import Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from fqi.analysis.saving import is_our_figure, may_be_our_figure, write_figure
+from fqi.checks import COUNT, require_extra, unknown_name
+from fqi.cli.flags import Parser, add_columns, checked, naming_columns, number
+from fqi.cli.outputs import Output, add_overwrite, begins_with, check_nothing_is_lost, user_path
+from fqi.cores import usable_cores
+from fqi.envs.datasets import dataset_file
+from fqi.fitted import Settings
+from fqi.runs.fitted import plan_jobs
+from fqi.runs.job import Job
+from fqi.runs.sweep import Options, Shard, execute
+from fqi.studies import PRESETS, STUDIES, plan_study
+
+DEFAULT_GRID: dict[str, Sequence[object]] = {
+    "env": ["grid16randomobs", "grid16onehot", "cliffwalk"],
+    "seed": [0, 1, 2],
+}
+
+
+def sweep(arguments: Sequence[str]) -> int:
+    """Run fitted Q-iteration for every combination of the settings."""
+    parser = Parser("sweep", sweep.__doc__)
+    add_options(parser)
+    add_columns(parser, "the --data file, or else of the --env table")
+    parser.add_settings(dataclasses.fields(Settings), DEFAULT_GRID)
+    values = vars(parser.parse(arguments))
+    options = take_options(values)
+    if columns := values.pop("columns"):
+        setting = "data" if any(map(dataset_file, values.get("data", ()))) else "env"
+        values[setting] = naming_columns(values.get(setting, ()), columns)
+    if "diagnostic" in values:  # they change no result, so every run gets them all
+        values["diagnostic"] = [list(dict.fromkeys(values["diagnostic"]))]
+    data_sets = [data for data in values.get("data", ()) if dataset_file(data)]
+    if data_sets and "env" not in values:
+        raise ValueError(
+            f"--data {data_sets[0]} needs --env, the MDP that it was logged on, since errors and "
+            "returns are measured there; it may be a table of transitions or my.py:make"
+        )
+    with parser.blaming_config():
+        jobs = plan_jobs(DEFAULT_GRID | values, options.out)
+    check_sweep_outputs(summary_files(options.out), jobs, options)
+    code = execute(jobs, options)
+    if options.makes_all:
+        summarise(options.out, overwrite=options.overwrite)
+    return code
+
+
+def reproduce(arguments: Sequence[str]) -> int:
+    """Run the studies of Fu et al. (2019), and test their claims."""
+    parser = Parser("reproduce", reproduce.__doc__)
+    parser.usage = "%(prog)s [STUDY ...] [flags]"
+    parser.add_argument("study", nargs="*", help=f"{', '.join(STUDIES)} [all]")
+    parser.add_argument("--preset", default="quick", help=f"{', '.join(PRESETS)} [quick]")
+    add_options(parser, out="runs/paper")
+    values = vars(parser.parse(arguments))
+    options, names = take_options(values), values["study"] or list(STUDIES)
+    if values["preset"] not in PRESETS:
+        raise unknown_name("preset", values["preset"], PRESETS)
+    for name in set(names) - STUDIES.keys():
+        raise unknown_name("study", name, STUDIES)
+    preset = PRESETS[values["preset"]]
+    studies = {name: plan_study(name, preset, options.out) for name in names}
+    jobs = list({job.folder: job for study in studies.values() for job in study}.values())
+    outputs = _study_outputs(options.out / values["preset"], list(studies))
+    check_sweep_outputs(outputs, jobs, options)
+    code = execute(jobs, options)
+    if options.makes_all:
+        from fqi.studies.conclusions import conclude
+
+        check_sweep_outputs(outputs, jobs, options)  # hours may have passed
+        runs = {name: [job.folder.name for job in study] for name, study in studies.items()}
+        print(f"\n{conclude(runs, preset, options.out, values['preset'])}")
+    return code
+
+
+def _study_outputs(folder: Path, studies: Sequence[str]) -> list[Output]:
+    """Each study's checks and figure."""
+    if folder.exists() and not folder.is_dir():
+        raise ValueError(f"{folder} is a file, where a folder is to go; choose another --out")
+    is_ours = {".csv": begins_with("claim,study,statement,"), ".png": may_be_our_figure}
+    return [Output(folder / (study + end), is_ours[end]) for study in studies for end in is_ours]
+
+
+def add_options(parser: Parser, out: str = "runs") -> None:
+    add = parser.add_argument
+    workers, scheduler, shard = checked(_workers), checked(_scheduler), checked(Shard.parse)
+    add("--out", type=user_path, default=Path(out), help=f"results folder [{out}]")
+    add("--workers", type=workers, metavar="N", help="cores to use, and so runs at once [all]")
+    add("--scheduler", type=scheduler, metavar="ADDRESS", help="Dask's tcp://HOST:PORT, or slurm")
+    add("--shard", type=shard, metavar="I/N", help="make only part I of N, counted from 0")
+    add("--dry-run", action="store_true", help="count the runs, and write nothing")
+    add("--rerun", action="store_true", help="redo finished runs")
+    add_overwrite(parser)
+    add("--verbose", action="store_true", help="print every row's table")
+
+
+def take_options(values: dict[str, Any]) -> Options:
+    """Remove the options from the parsed flags, which leaves the command's own."""
+    given = {field.name: values.pop(field.name) for field in fields(Options)}
+    if given["workers"] is None:
+        if given["scheduler"] == "slurm":
+            raise ValueError("--scheduler slurm needs --workers N, the cores to ask Slurm for")
+        given["workers"] = COUNT.high if given["scheduler"] else usable_cores()
+    if not given["scheduler"]:
+        given["workers"] = min(given["workers"], usable_cores())
+    return Options(**given)
+
+
+def _workers(text: str) -> int:
+    return COUNT.integer("workers", number(text))
+
+
+def _scheduler(text: str) -> str:
+    if not re.fullmatch(r"slurm|(\w+://)?[^\s/]+:\d{1,5}", text):
+        raise ValueError(
+            f"scheduler must be tcp://HOST:PORT, tls://HOST:PORT or slurm, not {text!r}"
+        )
+    require_extra("dask_jobqueue" if text == "slurm" else "distributed", "cluster")
+    return text
+
+
+_SUMMARY_FILE, _FIGURE_FILE = "summary.csv", "returns.png"
+_HEADER = r"run,(env,)?(agent,)?(wscheme,)?(arch,)?(seed,)?status,iterations_logged,"
+
+
+def check_sweep_outputs(outputs: Sequence[Output], jobs: Sequence[Job], options: Options) -> None:
+    """Refuse before any run is made, and in a dry run too. A shard writes only its runs."""
+    if options.shard is None:
+        inputs = {value for job in jobs for value in job.params.values() if isinstance(value, str)}
+        check_nothing_is_lost(outputs, inputs, overwrite=options.overwrite)
+
+
+def summary_files(out: Path) -> list[Output]:
+    """What `summarise` writes."""
+    return [
+        Output(out / _SUMMARY_FILE, begins_with(_HEADER)),
+        Output(out / _FIGURE_FILE, _is_our_returns),
+    ]
+
+
+def summarise(out: Path, *, overwrite: bool = False) -> None:
+    """Sum up every run in the folder, so that a later sweep appears beside the first."""
+    from fqi.analysis.finding import find_runs
+    from fqi.analysis.panels import draw_panels
+    from fqi.analysis.summary import read_scores, write_summary
+    from fqi.analysis.summary_tables import format_summary
+
+    runs = find_runs(out, nested=False)
+    results = read_scores(runs)
+    print(f"\n{format_summary(results)}")
+    check_nothing_is_lost(summary_files(out), (), overwrite=overwrite)  # hours may have passed
+    write_figure(draw_panels(results), out / _FIGURE_FILE)
+    write_summary(runs, results, out / _SUMMARY_FILE)
+    print(f"Wrote {out / _SUMMARY_FILE} and {out / _FIGURE_FILE}")
+
+
+def _is_our_returns(path: Path) -> bool:
+    """fqi 0.1.0 signed no figure. Its summary, which has no column `automatic`, vouches for it."""
+    summary, is_of_0_1_0 = path.with_name(_SUMMARY_FILE), begins_with(_HEADER + r"(?!.*automatic)")
+    if summary.is_file() and is_of_0_1_0(summary):
+        return may_be_our_figure(path)
+    return is_our_figure(path)

@@ -1,0 +1,1 @@
+"""The harness for runs of every kind."""
