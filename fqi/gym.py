@@ -68,7 +68,7 @@ class MDPEnv(gymnasium.Env[Any, int]):
         if forbidden_reward is not None:
             forbidden_reward = _REWARDS.number("forbidden_reward", forbidden_reward)
         self._forbidden_reward = forbidden_reward
-        self._forbids = forbidden_reward is None and not mdp.allowed.all()
+        self.forbids_actions = forbidden_reward is None and not mdp.allowed.all()
         # With a spec, Gymnasium can make more of this environment, as its checker does.
         options: dict[str, Any] = {
             "source": mdp,
@@ -152,7 +152,7 @@ class MDPEnv(gymnasium.Env[Any, int]):
 
     def _info(self) -> dict[str, Any]:
         mask = self.mdp.allowed[self._state].astype(np.int8)
-        if self._forbids:
+        if self.forbids_actions:
             self.action_space.mask = mask.copy()  # type: ignore[attr-defined]
         return {"state": self._state, "action_mask": mask}
 

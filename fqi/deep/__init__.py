@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from fqi.deep.agent import Context
     from fqi.deep.buffers.replay import Replay
+    from fqi.deep.checkpoints import load
     from fqi.deep.runner.running import Result, run
     from fqi.deep.settings import Settings
     from fqi.deep.step import Step
-    from fqi.deep.storage.restoring import load
     from fqi.fields import setting
 
 __all__ = ["Context", "Replay", "Result", "Settings", "Step", "load", "run", "setting"]
@@ -20,7 +20,7 @@ _HOMES = {
     "Result": "fqi.deep.runner.running",
     "Settings": "fqi.deep.settings",
     "Step": "fqi.deep.step",
-    "load": "fqi.deep.storage.restoring",
+    "load": "fqi.deep.checkpoints",
     "run": "fqi.deep.runner.running",
     "setting": "fqi.fields",
 }

@@ -12,7 +12,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from fqi.deep.envs.problems import Problem
-from fqi.deep.envs.translating import Translation
+from fqi.deep.envs.vector import Translation
 from fqi.learning.networks import NatureConvolutions, StateLinear
 from fqi.registry import Part, Registry
 from fqi.widths import check_arch_name, check_size, parse_widths

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any, cast
 
 from fqi.deep.buffers.memory import check_memory
+from fqi.deep.checkpoints import RESUME_FILE, Keeper
 from fqi.deep.plan import Cache, Plan, make_plan
 from fqi.deep.runner.running import train, try_agent
 from fqi.deep.settings import ATARI
-from fqi.deep.storage.keeping import RESUME_FILE, Keeper
 from fqi.envs import ENVIRONMENTS, load_mdp
 from fqi.envs.features import FEATURES
 from fqi.envs.loading import gym_id

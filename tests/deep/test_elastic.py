@@ -14,8 +14,8 @@ from fqi.analysis.deep.elastic import draw
 from fqi.deep.agents import coupling
 from fqi.deep.agents.elastic import Networks, Progress, play_and_learn, update
 from fqi.deep.buffers.replay import Batch
+from fqi.deep.checkpoints import pack, unpack
 from fqi.deep.runner.processes import Player, Report, weights_of
-from fqi.deep.storage.checkpoints import pack, unpack
 
 from agents import Counting, built, corridor
 from examples import from_rows

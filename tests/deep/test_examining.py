@@ -10,13 +10,9 @@ from torch import nn
 
 from fqi.analysis.deep.actor_curves import draw_probes, mean_and_std
 from fqi.analysis.deep.masks import draw_masks
-from fqi.deep.examining.actors import Actor
-from fqi.deep.examining.distilling import compare, distill, new_student
-from fqi.deep.examining.episodes import film_game
-from fqi.deep.examining.familiarity import fit_vae
-from fqi.deep.examining.masking import fit_masks
-from fqi.deep.examining.signals import measure
-from fqi.deep.examining.state_sets import StateSet
+from fqi.deep.probes.actors import Actor, StateSet
+from fqi.deep.probes.distillation import compare, distill, fit_masks, new_student
+from fqi.deep.probes.signals import film_game, fit_vae, measure
 
 from agents import Counting, built, corridor
 from examples import from_rows, one_state

@@ -11,9 +11,8 @@ import torch
 
 import fqi
 from fqi import deep
-from fqi.deep.storage import keeping
-from fqi.deep.storage.checkpoints import read_checkpoint
-from fqi.deep.storage.finding import find_checkpoint, kept_checkpoints
+from fqi.deep import checkpoints
+from fqi.deep.checkpoints import find_checkpoint, kept_checkpoints, read_checkpoint
 from fqi.runs.deep import plan_deep_jobs
 
 from agents import Random, corridor, untimed
@@ -142,7 +141,7 @@ def test_a_run_resumes_from_its_last_checkpoint(agent, settings):
 
 
 def test_a_replay_too_large_to_save_is_filled_again(monkeypatch):
-    monkeypatch.setattr(keeping, "_LARGEST_SAVED_REPLAY", 0)
+    monkeypatch.setattr(checkpoints, "_LARGEST_SAVED_REPLAY", 0)
     (job,) = jobs(**QUICK, warmup_steps=80)
     perform(job, stop_at=280)
     perform(job)

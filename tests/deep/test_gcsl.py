@@ -17,7 +17,7 @@ from fqi.cli import main
 from fqi.deep.agents.gcsl import GCSL
 from fqi.deep.buffers.hindsight import Episodes
 from fqi.deep.plan import make_plan
-from fqi.deep.storage.trajectories import read_trajectories, trajectories_file
+from fqi.deep.trajectories import read_trajectories, trajectories_file
 from fqi.runs.deep import plan_deep_jobs
 
 from agents import built

@@ -11,11 +11,10 @@ from torch import nn
 
 from fqi import deep, losses
 from fqi.cli import main
-from fqi.deep.interference.cosines import find_features, measure
-from fqi.deep.interference.experts import Expert, expert_file
-from fqi.deep.interference.gradients import Critic, Gradients, find_critic
 from fqi.deep.plan import make_plan
-from fqi.deep.storage.trajectories import Recorder
+from fqi.deep.probes.experts import Expert, expert_file
+from fqi.deep.probes.gradients import Critic, Gradients, find_critic, find_features, measure
+from fqi.deep.trajectories import Recorder
 
 from agents import Random
 from examples import from_rows

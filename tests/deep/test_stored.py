@@ -17,9 +17,8 @@ from fqi import deep
 from fqi.analysis import draw_panels
 from fqi.analysis.deep import elastic, interference
 from fqi.cli import main
-from fqi.deep.storage.checkpoints import pack, read_checkpoint
-from fqi.deep.storage.formats import GAINS, GRADIENTS, SCORES
-from fqi.deep.storage.restoring import restore, write_agent
+from fqi.deep.checkpoints import pack, read_checkpoint, restore, write_agent
+from fqi.deep.formats import GAINS, GRADIENTS, SCORES
 from fqi.runs.deep import plan_deep_jobs
 
 from examples import ROOT, SAMPLES

@@ -11,12 +11,10 @@ import fqi
 from fqi import deep, losses
 from fqi.analysis import draw_panels
 from fqi.analysis.deep.interference import draw
-from fqi.deep.interference.experience import OFFSETS
-from fqi.deep.interference.experts import Expert, expert_file
+from fqi.deep.checkpoints import find_checkpoint, read_checkpoint
+from fqi.deep.formats import GAINS
 from fqi.deep.plan import make_plan
-from fqi.deep.storage.checkpoints import read_checkpoint
-from fqi.deep.storage.finding import find_checkpoint
-from fqi.deep.storage.formats import GAINS
+from fqi.deep.probes.experts import OFFSETS, Expert, expert_file
 from fqi.runs.deep import check_memory_for, plan_deep_jobs
 
 from agents import corridor, untimed

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from fqi import deep
-from fqi.deep.examining.actors import Actor
-from fqi.deep.interference.gradients import find_critic
 from fqi.deep.plan import make_plan
+from fqi.deep.probes.actors import Actor
+from fqi.deep.probes.gradients import find_critic
 from fqi.deep.runner.running import try_agent
 
 from agents import Random, built, corridor

@@ -12,7 +12,7 @@ from fqi.deep.agents.actors import Policy
 from fqi.deep.agents.recency import Recency
 from fqi.deep.agents.twin_q import SOP, munchausen_bonus
 from fqi.deep.agents.twin_q_settings import TwinQSettings
-from fqi.deep.storage.checkpoints import pack, unpack
+from fqi.deep.checkpoints import pack, unpack
 
 from agents import Counting, built, untimed
 

@@ -14,7 +14,7 @@ from PIL import Image, ImageOps
 from fqi.analysis import style
 
 if TYPE_CHECKING:
-    from fqi.deep.examining.episodes import FilmedGame
+    from fqi.deep.probes.signals import FilmedGame
 
 _DPI, _PANEL_PIXELS, _LARGEST_SCREEN = 100, (340, 420), (480, 420)
 _TITLES = {"value": "value", "elbo": "familiarity (ELBO)"}

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from fqi.analysis import style
 
 if TYPE_CHECKING:
-    from fqi.deep.examining.distributions import Distributions
+    from fqi.deep.probes.playback import Distributions
 
 _COLUMNS, _PANEL_INCHES = 3, (2.3, 1.9)
 _NAMES = ("predicted", "target", "at the next state")

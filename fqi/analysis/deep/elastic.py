@@ -8,7 +8,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from fqi.analysis import style
-from fqi.deep.storage.formats import SCORES, SCORES_FILE
+from fqi.deep.formats import SCORES, SCORES_FILE
 from fqi.envs.origin import reading
 from fqi.logger import PROGRESS_FILE
 from fqi.run_folder import PARAMS_FILE, read_json

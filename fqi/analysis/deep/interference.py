@@ -8,9 +8,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from fqi.analysis import style
-from fqi.deep.interference.experience import OFFSETS
-from fqi.deep.interference.gains import TARGETS
-from fqi.deep.storage.formats import GAINS, GAINS_FILE, GRADIENTS
+from fqi.deep.formats import GAINS, GAINS_FILE, GRADIENTS
+from fqi.deep.probes.experts import OFFSETS
+from fqi.deep.probes.gains import TARGETS
 from fqi.envs.origin import reading
 
 _LOSSES = {"td": "one-step TD loss", "lambda": "TD(λ) loss", "mc": "Monte-Carlo loss"}

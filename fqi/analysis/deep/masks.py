@@ -9,7 +9,7 @@ from matplotlib.ticker import MaxNLocator
 from fqi.analysis import style
 
 if TYPE_CHECKING:
-    from fqi.deep.examining.masking import Masks
+    from fqi.deep.probes.distillation import Masks
 
 _SHOWN, _INCHES = 5, 1.3
 

@@ -17,10 +17,9 @@ def main(arguments: Sequence[str]) -> int:
     asked = parser.parse(arguments)
     epochs, lr = COUNT.integer("epochs", asked.epochs), POSITIVE.number("lr", asked.lr)
     outputs(asked, ".pt")
-    from fqi.deep.examining.actors import Actor
-    from fqi.deep.examining.distilling import compare, distill, new_student
-    from fqi.deep.examining.state_sets import StateSet
-    from fqi.deep.storage.restoring import write_agent
+    from fqi.deep.checkpoints import write_agent
+    from fqi.deep.probes.actors import Actor, StateSet
+    from fqi.deep.probes.distillation import compare, distill, new_student
 
     expert = Actor.load(asked.source, changes(asked), trust=asked.trust)
     student, states = new_student(expert, asked.arch), StateSet(asked.states, expert)

@@ -14,8 +14,8 @@ from fqi.cli.outputs import user_path
 from fqi.progress_bar import progress_bar
 
 if TYPE_CHECKING:
-    from fqi.deep.interference.experience import Buffer
     from fqi.deep.plan import Plan
+    from fqi.deep.probes.experts import Buffer
 
 _SAMPLES = Interval(1, 10_000)  # so that anchors times partners fit in a file
 _BUFFER_SIZE = 10_000
@@ -27,12 +27,10 @@ def main(arguments: Sequence[str]) -> int:
     outputs(asked, ".npz", _holds_cosines)
     from fqi.analysis import write_figure
     from fqi.analysis.deep.interference import draw_cosines
-    from fqi.deep.envs.ram import RAM_BYTES
-    from fqi.deep.interference.cosines import find_features, measure
-    from fqi.deep.interference.gradients import Gradients, find_critic
-    from fqi.deep.storage.finding import find_checkpoint
-    from fqi.deep.storage.formats import GRADIENTS
-    from fqi.deep.storage.restoring import restore
+    from fqi.deep.checkpoints import find_checkpoint, restore
+    from fqi.deep.envs.atari import RAM_BYTES
+    from fqi.deep.formats import GRADIENTS
+    from fqi.deep.probes.gradients import Gradients, find_critic, find_features, measure
 
     ram_bytes = [Interval(0, RAM_BYTES - 1).integer("ram_bytes", x) for x in asked.ram_bytes]
     checkpoint = find_checkpoint(asked.source)
@@ -55,7 +53,7 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def _holds_cosines(path: Path) -> bool:
-    from fqi.deep.storage.formats import GRADIENTS
+    from fqi.deep.formats import GRADIENTS
 
     try:
         return bool(GRADIENTS.read(path))
@@ -66,8 +64,8 @@ def _holds_cosines(path: Path) -> bool:
 def _fill(checkpoint: Path, plan: "Plan", asked: Namespace) -> "Buffer":
     """A checkpoint of td-lambda gets the buffer that it learned from, and any other plays."""
     from fqi.deep.buffers.memory import check_memory
-    from fqi.deep.interference.experts import EPSILON, Expert, expert_file
-    from fqi.deep.storage.checkpoints import read_checkpoint
+    from fqi.deep.checkpoints import read_checkpoint
+    from fqi.deep.probes.experts import EPSILON, Expert, expert_file
 
     saved = read_checkpoint(checkpoint)["settings"]
     if "expert" not in saved:

@@ -20,9 +20,8 @@ def main(arguments: Sequence[str]) -> int:
     outputs(asked)
     from fqi.analysis import write_figure
     from fqi.analysis.deep.masks import draw_masks
-    from fqi.deep.examining.actors import Actor
-    from fqi.deep.examining.masking import fit_masks
-    from fqi.deep.examining.state_sets import StateSet
+    from fqi.deep.probes.actors import Actor, StateSet
+    from fqi.deep.probes.distillation import fit_masks
 
     actor = Actor.load(asked.source, changes(asked), trust=asked.trust)
     states = StateSet(asked.states, actor)

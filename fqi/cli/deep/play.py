@@ -22,9 +22,8 @@ def main(arguments: Sequence[str]) -> int:
     asked = _parser().parse(arguments)
     episodes = COUNT.integer("episodes", asked.episodes)
     paths = outputs(asked, ".npz")
+    from fqi.deep.checkpoints import find_checkpoint, restore
     from fqi.deep.runner.playing import evaluation, games
-    from fqi.deep.storage.finding import find_checkpoint
-    from fqi.deep.storage.restoring import restore
 
     checkpoint = find_checkpoint(asked.source)
     agent, plan = restore(checkpoint, changes(asked), trust=asked.trust)
@@ -63,17 +62,17 @@ def _parser() -> Parser:
 
 def _output(flag: str, agent: Any, plan: "Plan", envs: "Environments", command: str) -> _Output:
     if flag == "gif":
-        from fqi.deep.examining.film import Film
+        from fqi.deep.probes.playback import Film
 
         return (film := Film(envs)).add, film.write
     if flag == "out":
-        from fqi.deep.storage.trajectories import Recorder
+        from fqi.deep.trajectories import Recorder
 
         recorder = Recorder(plan.problem)
         return recorder.add, lambda path: recorder.write(path, command)
     from fqi.analysis import write_figure
     from fqi.analysis.deep.distributions import draw_distributions
-    from fqi.deep.examining.distributions import Selection
+    from fqi.deep.probes.playback import Selection
 
     chosen = Selection(agent, plan.problem.discount, np.random.default_rng(plan.seed("agent")))
     return chosen.add, lambda path: write_figure(draw_distributions(chosen.distributions()), path)

@@ -13,8 +13,8 @@ from fqi.files import replacing, spreadsheet_text
 from fqi.run_folder import AUTOMATIC, DIGEST_SUFFIX, read_params
 
 if TYPE_CHECKING:
-    from fqi.deep.examining.actors import Actor
-    from fqi.deep.examining.familiarity import VAE
+    from fqi.deep.probes.actors import Actor
+    from fqi.deep.probes.signals import VAE
 
 FORMAT_VERSION = 1
 
@@ -24,11 +24,9 @@ def main(arguments: Sequence[str]) -> int:
     asked.episodes = Interval(2, 1024).integer("episodes", asked.episodes)
     epochs = COUNT.integer("epochs", asked.epochs)
     paths = outputs(asked, ".csv", begins_with(r"run,env_steps,.*,format_version\r?\n"))
-    from fqi.deep.examining.actors import Actor, check_same_spaces
-    from fqi.deep.examining.episodes import check_filmable
-    from fqi.deep.examining.familiarity import fit_vae
-    from fqi.deep.examining.state_sets import StateSet
-    from fqi.deep.storage.finding import find_runs
+    from fqi.deep.checkpoints import find_runs
+    from fqi.deep.probes.actors import Actor, StateSet, check_same_spaces
+    from fqi.deep.probes.signals import check_filmable, fit_vae
 
     runs = find_runs(asked.source)
     if asked.gif and len(runs) > 1:
@@ -71,8 +69,8 @@ def _settings(run: Path, actor: "Actor") -> dict[str, Any]:
 
 def _film(actor: "Actor", vae: "VAE | None", path: Path) -> None:
     from fqi.analysis.deep.actor_film import draw_frames
-    from fqi.deep.examining.episodes import film_game
-    from fqi.deep.examining.film import write_gif
+    from fqi.deep.probes.playback import write_gif
+    from fqi.deep.probes.signals import film_game
 
     game = film_game(actor, vae)
     write_gif(draw_frames(game), path, game.per_second)
@@ -81,10 +79,9 @@ def _film(actor: "Actor", vae: "VAE | None", path: Path) -> None:
 def _rows(run: Path, vae: "VAE | None", asked: argparse.Namespace) -> list[dict[str, Any]]:
     from tabulate import tabulate
 
-    from fqi.deep.examining.actors import Actor
-    from fqi.deep.examining.signals import measure
-    from fqi.deep.storage.checkpoints import read_checkpoint
-    from fqi.deep.storage.finding import kept_checkpoints
+    from fqi.deep.checkpoints import kept_checkpoints, read_checkpoint
+    from fqi.deep.probes.actors import Actor
+    from fqi.deep.probes.signals import measure
 
     print(run, flush=True)
     rows = [

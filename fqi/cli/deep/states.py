@@ -17,11 +17,10 @@ def main(arguments: Sequence[str]) -> int:
     episodes = COUNT.integer("episodes", asked.episodes)
     epsilon = FRACTION.number("epsilon", asked.epsilon)
     outputs(asked, ".npz")
-    from fqi.deep.examining.actors import check_same_spaces
+    from fqi.deep.checkpoints import find_checkpoint, find_runs, restore
+    from fqi.deep.probes.actors import check_same_spaces
     from fqi.deep.runner.playing import evaluation, games
-    from fqi.deep.storage.finding import find_checkpoint, find_runs
-    from fqi.deep.storage.restoring import restore
-    from fqi.deep.storage.trajectories import Recorder
+    from fqi.deep.trajectories import Recorder
 
     paths = [find_checkpoint(run) for run in find_runs(asked.source)]
     experts = {path: restore(path, changes(asked), trust=asked.trust) for path in paths}

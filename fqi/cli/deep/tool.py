@@ -88,7 +88,7 @@ def made_by(asked: argparse.Namespace) -> str:
 
 
 def _stated_maker(path: Path) -> object:
-    from fqi.deep.storage.checkpoints import read_checkpoint
+    from fqi.deep.checkpoints import read_checkpoint
     from fqi.mdp.archive import open_archive
 
     try:
@@ -102,8 +102,7 @@ def _stated_maker(path: Path) -> object:
 
 def _inputs(asked: argparse.Namespace) -> Iterator[object]:
     """What the flags name, and what the settings of the checkpoints among them do."""
-    from fqi.deep.storage.checkpoints import read_checkpoint
-    from fqi.deep.storage.finding import find_checkpoint, find_runs
+    from fqi.deep.checkpoints import find_checkpoint, find_runs, read_checkpoint
 
     yield from (value for name, value in vars(asked).items() if name not in _CHANGE_NO_DATA)
     expert = getattr(asked, "expert", None)

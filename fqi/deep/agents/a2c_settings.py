@@ -6,7 +6,7 @@ from typing import Any
 from fqi.checks import FRACTION, NON_NEGATIVE, POSITIVE, Interval, switch
 from fqi.deep.agents.imitation import DEMONSTRATIONS, ImitationSettings
 from fqi.deep.settings import as_input
-from fqi.deep.storage.trajectories import trajectories_file
+from fqi.deep.trajectories import trajectories_file
 from fqi.fields import one_of, setting
 
 _ADAPTIVE = "--optimizer rmsprop or adam", lambda settings: settings.optimizer != "sgd"

@@ -30,13 +30,13 @@ from fqi.deep.agents.elastic_settings import ElasticSettings
 from fqi.deep.agents.optimizing import descend, make_optimizer
 from fqi.deep.allowed import among
 from fqi.deep.buffers.replay import Batch, Replay
+from fqi.deep.formats import SCORES, SCORES_FILE
 from fqi.deep.hooks import Advance, Hooks
 from fqi.deep.runner import processes
 from fqi.deep.runner.playing import draw_actions
 from fqi.deep.runner.processes import Player, Report, Weights, Work, weights_of
 from fqi.deep.runner.tracking import Tracker
 from fqi.deep.step import Array, Flags
-from fqi.deep.storage.formats import SCORES, SCORES_FILE
 
 # A value is no distribution, so it has no divergence.
 _OUTPUT_DISTANCES: dict[str, dict[str, coupling.Distance]] = {

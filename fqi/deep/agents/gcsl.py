@@ -25,11 +25,11 @@ from fqi.deep.agents.optimizing import Parts, descend, load_states, make_optimiz
 from fqi.deep.allowed import among, random_actions
 from fqi.deep.bodies import make_row_body
 from fqi.deep.buffers.hindsight import Episodes, Hindsight
+from fqi.deep.checkpoints import write_agent
 from fqi.deep.envs.goals import GoalProblem, load_goal_problem, split
+from fqi.deep.formats import TRAJECTORIES
 from fqi.deep.hooks import Hooks
 from fqi.deep.step import Array, Flags, Step
-from fqi.deep.storage.formats import TRAJECTORIES
-from fqi.deep.storage.restoring import write_agent
 from fqi.mdp.archive import MAX_UNPACKED_BYTES
 
 SNAPSHOTS = "snapshots"

@@ -10,7 +10,7 @@ from fqi import losses
 from fqi.checks import FRACTION
 from fqi.deep.agent import Context
 from fqi.deep.settings import Settings, as_input
-from fqi.deep.storage.trajectories import Trajectories, read_trajectories, trajectories_file
+from fqi.deep.trajectories import Trajectories, read_trajectories, trajectories_file
 from fqi.fields import BATCH_SIZES, STEPS, setting
 
 DEMONSTRATIONS = "a file of trajectories to imitate"

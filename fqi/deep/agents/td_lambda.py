@@ -21,8 +21,8 @@ from fqi.deep.agent import Context
 from fqi.deep.agents.optimizing import Parts, descend, load_states, make_optimizer, states_of
 from fqi.deep.agents.td_lambda_settings import TDLambdaSettings
 from fqi.deep.hooks import Advance, Hooks
-from fqi.deep.interference.experts import Expert
-from fqi.deep.interference.gains import Gains, check_size
+from fqi.deep.probes.experts import Expert
+from fqi.deep.probes.gains import Gains, check_size
 from fqi.deep.runner.scoring import value_errors
 from fqi.deep.runner.tracking import Tracker
 from fqi.deep.step import Array

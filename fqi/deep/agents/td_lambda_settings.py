@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fqi.checks import COUNT, FRACTION, NON_NEGATIVE, POSITIVE, switch
-from fqi.deep.interference.experts import EPSILON, expert_file, is_recording
+from fqi.deep.probes.experts import EPSILON, expert_file, is_recording
 from fqi.deep.settings import Settings, as_input, unread
 from fqi.fields import BATCH_SIZES, STEPS, one_of, setting
 

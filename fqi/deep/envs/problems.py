@@ -12,8 +12,7 @@ from gymnasium import spaces
 
 from fqi.deep.allowed import AllowedByObservation
 from fqi.deep.envs.atari import AtariEnvironments
-from fqi.deep.envs.translating import Translation
-from fqi.deep.envs.vector import Env, GymEnvironments
+from fqi.deep.envs.vector import Env, GymEnvironments, Translation
 from fqi.deep.settings import ATARI, Settings
 from fqi.deep.step import Array, Environments, Flags
 from fqi.envs import ENVIRONMENTS, load_mdp
@@ -157,7 +156,7 @@ def _tabular(mdp: MDP) -> Problem:
         own.action_space,
         own,
         mdp.discount,
-        forbids=env._forbids,
+        forbids=env.forbids_actions,
         mdp=mdp,
         oracle=Oracle(mdp, ent_wt=0),
     )

@@ -6,13 +6,12 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from fqi.deep.agent import Agent, Context
+from fqi.deep.checkpoints import Keeper, is_finite
 from fqi.deep.hooks import hooks_of
 from fqi.deep.plan import Plan
 from fqi.deep.runner.playing import evaluation, games
 from fqi.deep.runner.scoring import exact_columns
 from fqi.deep.runner.tracking import Tracker
-from fqi.deep.storage.checkpoints import is_finite
-from fqi.deep.storage.keeping import Keeper
 from fqi.logger import Logger, Row
 
 _ROWS, _LONGEST_LOG_PERIOD = 100, 10_000

@@ -13,14 +13,12 @@ import torch
 from fqi.cores import usable_cores
 from fqi.deep.agent import Agent, Context
 from fqi.deep.buffers.memory import check_memory
+from fqi.deep.checkpoints import Keeper, pack, unpack, write_agent
 from fqi.deep.hooks import Advance, hooks_of
 from fqi.deep.plan import Plan, make_plan
 from fqi.deep.runner.monitoring import Monitor
 from fqi.deep.runner.playing import ask, choose_actions
 from fqi.deep.runner.tracking import Tracker
-from fqi.deep.storage.checkpoints import pack, unpack
-from fqi.deep.storage.keeping import Keeper
-from fqi.deep.storage.restoring import write_agent
 from fqi.deep.trained import Trained
 from fqi.files import expand_home
 from fqi.learning.devices import checked_device, using_threads

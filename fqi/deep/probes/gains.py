@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 
 from fqi.deep.agent import Context
-from fqi.deep.interference.experience import OFFSETS, Buffer
+from fqi.deep.formats import GAINS, GAINS_FILE
+from fqi.deep.probes.experts import OFFSETS, Buffer
 from fqi.deep.step import Array, Flags
-from fqi.deep.storage.formats import GAINS, GAINS_FILE
 from fqi.envs.origin import reading
 from fqi.mdp.archive import MAX_UNPACKED_BYTES
 

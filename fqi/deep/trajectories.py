@@ -13,8 +13,8 @@ import numpy as np
 from gymnasium import spaces
 
 from fqi.deep.envs.problems import Problem
+from fqi.deep.formats import TRAJECTORIES
 from fqi.deep.step import Array, Step
-from fqi.deep.storage.formats import TRAJECTORIES
 from fqi.envs.origin import reading
 from fqi.files import expand_home
 from fqi.mdp.archive import MAX_UNPACKED_BYTES

@@ -1,1 +1,0 @@
-"""The layer's files: checkpoints, trajectories and other arrays. See docs/formats.md."""
