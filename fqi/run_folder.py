@@ -17,11 +17,16 @@ FORMAT_VERSION = 2
 PARAMS_FILE, ARRAYS_FILE, RESULT_FILE = "params.json", "q.npz", "result.json"
 DIGEST_SUFFIX = "_digest"  # after a setting's name in params.json: the content of what it names
 AUTOMATIC = "automatic"  # in params.json: the settings whose values fqi chose
+KIND = "kind"  # in params.json: one of KINDS. It is no setting.
+
+FITTED, DEEP = "fitted", "deep"
+KINDS = (FITTED, DEEP)
 
 DONE, CUT_SHORT, DAMAGED = ("finished", "diverged"), ("failed", "unfinished"), "damaged"
 STATUSES = (*DONE, *CUT_SHORT)
 MISHAPS = ("diverged", *CUT_SHORT, DAMAGED)
 
+_TELLING_SETTINGS = {DEEP: {"env", "agent", "log_period_steps"}, FITTED: {"env", "wscheme"}}
 _DEFAULTS_OF_1 = {"ent_wt": 0.1, "value_scale": 1.0, "max_q": 1e5}
 _STEP = "[0-9]" * 10
 # What a run of either kind writes. Any other file in its folder is the user's.
@@ -69,11 +74,31 @@ def read_json(path: Path) -> dict[str, Any] | None:
 
 
 def read_params(folder: Path) -> dict[str, Any] | None:
-    """A run's params.json as version 2 has it, or None if the file is missing or damaged."""
+    """A run's params.json as a sweep writes it today, or None if it is missing or damaged.
+
+    Where an earlier release left out the kind, the settings show it. Another logger's file gets no
+    kind.
+    """
     params = read_json(folder / PARAMS_FILE)
-    if params is None or AUTOMATIC in params or not {"wscheme", "backend"} <= params.keys():
-        return params
-    # Version 1 of a fitted run never scaled its values, and did not record who chose a setting.
+    if params is None:
+        return None
+    if AUTOMATIC not in params and params.keys() >= {"wscheme", "backend"}:
+        params = _upgrade_version_1(params)
+    if params.get(KIND) not in KINDS:
+        for kind, telling in _TELLING_SETTINGS.items():
+            if params.keys() >= telling:
+                return with_kind(kind, params)
+    return params
+
+
+def with_kind(kind: str, params: Mapping[str, Any]) -> dict[str, Any]:
+    """The params under their kind. An agent's own setting of that name becomes `kind_setting`."""
+    renamed = {f"{KIND}_setting" if name == KIND else name: x for name, x in params.items()}
+    return {KIND: kind, **renamed}
+
+
+def _upgrade_version_1(params: dict[str, Any]) -> dict[str, Any]:
+    """A fitted run then never scaled its values, and did not record who chose a setting."""
     params = params | {"value_scale": 1.0}
     automatic = [name for name, default in _DEFAULTS_OF_1.items() if params.get(name) == default]
     could_be_fused = (

@@ -9,7 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from fqi.logger import PROGRESS_FILE
-from fqi.run_folder import AUTOMATIC, PARAMS_FILE, RESULT_FILE, read_json, read_params, read_result
+from fqi.run_folder import (
+    AUTOMATIC,
+    KIND,
+    KINDS,
+    PARAMS_FILE,
+    RESULT_FILE,
+    read_json,
+    read_params,
+    read_result,
+)
 
 UNKNOWN = "unknown"  # the status of another logger's run, which does not record how it ended
 
@@ -84,6 +93,8 @@ def _read(name: str, folder: Path, files: set[str]) -> Run:
             content = read_params(folder) if file == PARAMS_FILE else read_json(folder / file)
             if content is None:
                 raise ValueError(f"{folder / file} is damaged: it must hold one JSON object")
+            if file == PARAMS_FILE and content.get(KIND) in KINDS:
+                del content[KIND]
             params |= _flat(content, "")
     if _VARIANT_FILE not in files and any(params.keys() >= names for names in _OUR_SETTINGS):
         if RESULT_FILE in files and result["status"] == "unfinished":

@@ -16,6 +16,7 @@ from fqi.envs.features import FEATURES
 from fqi.envs.loading import gym_id
 from fqi.logger import DEBUG_FILE, EVENTS_FILE, PROGRESS_FILE, Logger, Row
 from fqi.registry import Part
+from fqi.run_folder import DEEP
 from fqi.runs.identity import (
     Description,
     Named,
@@ -144,6 +145,7 @@ def _describe(task: DeepTask, named: Mapping[str, Named]) -> Description:
     return describe(
         task,
         given,
+        kind=DEEP,
         defaults=plan.defaults,
         named=named,
         resolved=resolved,

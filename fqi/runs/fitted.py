@@ -25,7 +25,7 @@ from fqi.fitted.snapshots import SnapshotFiles
 from fqi.logger import DEBUG_FILE, PROGRESS_FILE, Logger, Row
 from fqi.mdp.samples import Samples
 from fqi.registry import Part
-from fqi.run_folder import ARRAYS_FILE
+from fqi.run_folder import ARRAYS_FILE, FITTED
 from fqi.runs.identity import (
     Description,
     Named,
@@ -135,6 +135,7 @@ def _describe(plan: Plan, named: Mapping[str, Named]) -> Description:
     return describe(
         FittedTask(plan),
         given,
+        kind=FITTED,
         defaults=_DEFAULTS,
         named=named,
         resolved=plan.resolved | {"backend": plan.backend},

@@ -21,7 +21,15 @@ from fqi.files import expand_home
 from fqi.learning.oracle import Oracle
 from fqi.mdp import MDP
 from fqi.registry import Part, SourceFile
-from fqi.run_folder import AUTOMATIC, DIGEST_SUFFIX, RESULT_FILE, read_params, without_folders
+from fqi.run_folder import (
+    AUTOMATIC,
+    DIGEST_SUFFIX,
+    KIND,
+    RESULT_FILE,
+    read_params,
+    with_kind,
+    without_folders,
+)
 from fqi.runs.job import Job, Task
 
 Params = dict[str, Any]
@@ -51,6 +59,7 @@ def describe(
     task: Task,
     given: Mapping[str, Any],
     *,
+    kind: str,
     defaults: Mapping[str, Any],
     named: Mapping[str, Named],
     resolved: Mapping[str, Any],
@@ -66,7 +75,7 @@ def describe(
     if oracle and oracle.is_short_sighted:  # revision 1 normalised its returns by the expert's
         digests["discount" + DIGEST_SUFFIX] = "r2"
     automatic = [name for name in resolved if asked[name] in (None, "auto")]
-    params = {**asked, **resolved, **digests, AUTOMATIC: automatic}
+    params = with_kind(kind, {**asked, **resolved, **digests, AUTOMATIC: automatic})
 
     shown = _with_short_names(asked | digests)
     words = [*(shown[name] for name in leading), f"seed{shown['seed']}"]
@@ -79,7 +88,9 @@ def describe(
 
 def identity(params: Mapping[str, Any]) -> str:
     """A text that is the same for two runs exactly if they are the same run."""
-    counted = {name: x for name, x in _with_short_names(params).items() if name != AUTOMATIC}
+    counted = {
+        name: x for name, x in _with_short_names(params).items() if name not in (AUTOMATIC, KIND)
+    }
     return json.dumps(counted, sort_keys=True)
 
 

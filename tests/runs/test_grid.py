@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 from pathlib import Path
@@ -5,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import fqi
+from fqi.run_folder import read_params
 from fqi.runs.fitted import plan_jobs
 
 from examples import forest, one_state
@@ -32,6 +34,19 @@ def test_a_file_counts_by_its_content_not_its_place():
     one_state([0, 1]).save("a.npz")
     Path("my.py").write_text("def f(ctx): return ctx.q ** 4")
     assert len(names(env=["a.npz", "moved/a.npz"], wscheme=["my.py:f", "moved/my.py:f"])) == 4
+
+
+def test_a_folder_that_names_no_kind_is_reused():
+    values = {"env": ["cliffwalk"], "iterations": [1], "arch": ["2"]}
+    (job,) = plan_jobs(values, Path())
+    job.perform(print, rerun=False)
+    stored = json.loads((job.folder / "params.json").read_text())
+    assert stored.pop("kind") == "fitted"
+    (job.folder / "params.json").write_text(json.dumps(stored))
+    folder = job.folder.rename("older-0123456789")
+    assert read_params(folder) == job.params
+    assert plan_jobs(values, Path())[0].folder == folder
+    assert "kind" not in json.loads(fqi.load_results(folder).settings[0])
 
 
 def test_an_absurd_product_is_refused_at_once():
