@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fqi.deep.agent import Context
-    from fqi.deep.buffers.replay import Replay
     from fqi.deep.checkpoints import load
-    from fqi.deep.runner.running import Result, run
+    from fqi.deep.replay import Replay
+    from fqi.deep.runner import Result, run
     from fqi.deep.settings import Settings
     from fqi.deep.step import Step
     from fqi.fields import setting
@@ -16,12 +16,12 @@ __all__ = ["Context", "Replay", "Result", "Settings", "Step", "load", "run", "se
 
 _HOMES = {
     "Context": "fqi.deep.agent",
-    "Replay": "fqi.deep.buffers.replay",
-    "Result": "fqi.deep.runner.running",
+    "Replay": "fqi.deep.replay",
+    "Result": "fqi.deep.runner",
     "Settings": "fqi.deep.settings",
     "Step": "fqi.deep.step",
     "load": "fqi.deep.checkpoints",
-    "run": "fqi.deep.runner.running",
+    "run": "fqi.deep.runner",
     "setting": "fqi.fields",
 }
 

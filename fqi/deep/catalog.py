@@ -27,9 +27,9 @@ AGENTS = Registry(
         "elastic": _entry(
             "elastic:Elastic", "actor-critics in processes, coupled to a master", revision=2
         ),
-        "sac": _entry("twin_q:SAC", "soft actor-critic, for continuous actions", revision=2),
+        "sac": _entry("sac:SAC", "soft actor-critic, for continuous actions", revision=2),
         "sop": _entry(
-            "twin_q:SOP", "sac with fixed noise in place of the entropy term", revision=2
+            "sac:SOP", "sac with fixed noise in place of the entropy term", revision=2
         ),
         "gcsl": _entry("gcsl:GCSL", "goal-conditioned supervised learning"),
     },

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from fqi.deep.envs.problems import Problem
-from fqi.deep.runner.tracking import Tracker
 
 Advance = Callable[[], None]  # takes a run further, and counts that in ctx.env_steps
 
@@ -20,7 +19,7 @@ class Hooks:
     # From the agent's settings to its environments: gcsl.
     load_problem: Callable[[Any], Problem] | None = None
     # In place of stepping environments through `act` and `learn`: a3c, elastic and td-lambda.
-    drive: Callable[[Any, Tracker], AbstractContextManager[Advance]] | None = None
+    drive: Callable[[Any, Any], AbstractContextManager[Advance]] | None = None
     # A row's columns, given whether an evaluation is due, for an agent that cannot be scored by
     # playing for the environment's rewards. Its best row is by `returns_eval`: gcsl and td-lambda.
     score: Callable[[Any, bool], Mapping[str, float]] | None = None

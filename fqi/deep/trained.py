@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from fqi.deep.agent import Agent
 from fqi.deep.envs.problems import Problem
-from fqi.deep.runner.playing import choose_actions
+from fqi.deep.evaluation import choose_actions
 from fqi.deep.step import Array, Flags
 
 

@@ -6,10 +6,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
 
-from fqi.deep.buffers.memory import check_memory
 from fqi.deep.checkpoints import RESUME_FILE, Keeper
 from fqi.deep.plan import Cache, Plan, make_plan
-from fqi.deep.runner.running import train, try_agent
+from fqi.deep.runner import check_memory, train, try_agent
 from fqi.deep.settings import ATARI
 from fqi.envs import ENVIRONMENTS, load_mdp
 from fqi.envs.features import FEATURES

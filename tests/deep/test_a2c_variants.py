@@ -10,9 +10,9 @@ import torch
 from torch.nn.utils import parameters_to_vector
 
 from fqi import deep, losses
-from fqi.deep.agents.a2c_parts import Variance
+from fqi.deep.agents.a2c import Variance
 from fqi.deep.agents.empowerment import average_onwards
-from fqi.deep.frames import newest_frames
+from fqi.deep.bodies import newest_frames
 
 from agents import Counting, built, corridor
 from examples import from_rows, one_state

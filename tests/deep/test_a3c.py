@@ -10,7 +10,7 @@ from torch.nn.utils import parameters_to_vector
 
 from fqi import deep
 from fqi.deep.agents.a3c import Samples, gradient_of, loss_of, play_for_samples
-from fqi.deep.runner.processes import Player, Report
+from fqi.deep.processes import Player, Report
 
 from agents import Counting, built, corridor
 

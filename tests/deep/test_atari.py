@@ -8,8 +8,7 @@ import pytest
 
 from fqi import deep
 from fqi.deep.plan import make_plan
-from fqi.deep.runner.running import try_agent
-from fqi.deep.runner.tracking import Tracker
+from fqi.deep.runner import Tracker, try_agent
 from fqi.deep.trajectories import Recorder, read_trajectories, trajectories_file
 
 from agents import Random, collect

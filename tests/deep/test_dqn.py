@@ -9,9 +9,8 @@ from gymnasium import spaces
 
 import fqi
 from fqi import deep
-from fqi.deep.agents.prioritizing import draw_batch
-from fqi.deep.agents.support import possible_returns, seen_returns
-from fqi.deep.buffers.replay import Batch
+from fqi.deep.agents.dqn import possible_returns, seen_returns
+from fqi.deep.replay import Batch, draw_batch
 
 from agents import Counting, built, corridor
 from examples import from_rows, one_state

@@ -11,11 +11,11 @@ from torch.nn.utils import parameters_to_vector
 import fqi
 from fqi import deep
 from fqi.analysis.deep.elastic import draw
-from fqi.deep.agents import coupling
+from fqi.deep.agents import elastic
 from fqi.deep.agents.elastic import Networks, Progress, play_and_learn, update
-from fqi.deep.buffers.replay import Batch
 from fqi.deep.checkpoints import pack, unpack
-from fqi.deep.runner.processes import Player, Report, weights_of
+from fqi.deep.processes import Player, Report, weights_of
+from fqi.deep.replay import Batch
 
 from agents import Counting, built, corridor
 from examples import from_rows
@@ -58,7 +58,7 @@ def report_from_elsewhere(ctx, loss):
 )
 def test_the_known_couplings(local, strength, after, pull):
     pair = line(local), line(0)
-    found = coupling.couple(*pair, ONE, coupling.largest_difference, strength)
+    found = elastic.couple(*pair, ONE, elastic.largest_difference, strength)
     exactly = {"rel": 1e-6, "abs": 0, "nan_ok": True}
     assert tuple(each.weight.item() for each in pair) == pytest.approx(after, **exactly)
     assert found == pytest.approx((abs(local), pull), **exactly)
@@ -67,13 +67,13 @@ def test_the_known_couplings(local, strength, after, pull):
 @pytest.mark.parametrize(
     ("distance", "d", "gradient"),
     [
-        (coupling.largest_policy_difference, 0.25, [0.25, -0.25]),
-        (coupling.policy_divergence, 2 * 0.130812, [0.5, -0.5]),  # the reverse is 0.143841
+        (elastic.largest_policy_difference, 0.25, [0.25, -0.25]),
+        (elastic.policy_divergence, 2 * 0.130812, [0.5, -0.5]),  # the reverse is 0.143841
     ],
 )
 def test_the_distances_between_policies(distance, d, gradient):
     local, master = line(0, 0), line(0, math.log(3))
-    found = coupling.couple(local, master, torch.ones(2, 1), distance, 0.01)
+    found = elastic.couple(local, master, torch.ones(2, 1), distance, 0.01)
     assert found == pytest.approx((d, 0.01 / d), rel=1e-5)
     moved = found.pull * torch.tensor(gradient)
     torch.testing.assert_close(vector(local), -moved)
@@ -110,7 +110,7 @@ def test_weights_move_by_a_share_of_their_difference(elasticity, share):
 
 
 def test_weights_that_are_not_finite_do_not_reach_the_master():
-    assert coupling.couple_weights(line(math.inf), master := line(1), 0.1) == (math.inf, 0)
+    assert elastic.couple_weights(line(math.inf), master := line(1), 0.1) == (math.inf, 0)
     assert master.weight.item() == 1
 
 

@@ -10,7 +10,7 @@ from gymnasium import spaces
 from numpy.testing import assert_allclose, assert_array_equal
 
 from fqi import deep
-from fqi.deep.frames import newest_frames
+from fqi.deep.bodies import newest_frames
 
 from agents import Random, built, collect, corridor
 

@@ -14,8 +14,7 @@ from PIL import Image
 import fqi
 from fqi import deep
 from fqi.cli import main
-from fqi.deep.agents.gcsl import GCSL
-from fqi.deep.buffers.hindsight import Episodes
+from fqi.deep.agents.gcsl import GCSL, Episodes
 from fqi.deep.plan import make_plan
 from fqi.deep.trajectories import read_trajectories, trajectories_file
 from fqi.runs.deep import plan_deep_jobs

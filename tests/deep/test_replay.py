@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fqi.deep import Replay, Step
-from fqi.deep.buffers.memory import check_memory, usable_memory
-from fqi.deep.buffers.priorities import Priorities
+from fqi.deep.replay import Priorities
+from fqi.deep.runner import check_memory, usable_memory
 
 from agents import Counting, collect
 

@@ -7,7 +7,7 @@ from fqi import deep
 from fqi.deep.plan import make_plan
 from fqi.deep.probes.actors import Actor
 from fqi.deep.probes.gradients import find_critic
-from fqi.deep.runner.running import try_agent
+from fqi.deep.runner import try_agent
 
 from agents import Random, built, corridor
 

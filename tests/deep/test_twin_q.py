@@ -8,10 +8,7 @@ import torch
 from gymnasium import spaces
 
 from fqi import deep
-from fqi.deep.agents.actors import Policy
-from fqi.deep.agents.recency import Recency
-from fqi.deep.agents.twin_q import SOP, munchausen_bonus
-from fqi.deep.agents.twin_q_settings import TwinQSettings
+from fqi.deep.agents.sac import SOP, Policy, Recency, TwinQSettings, munchausen_bonus
 from fqi.deep.checkpoints import pack, unpack
 
 from agents import Counting, built, untimed

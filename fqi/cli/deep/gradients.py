@@ -63,9 +63,9 @@ def _holds_cosines(path: Path) -> bool:
 
 def _fill(checkpoint: Path, plan: "Plan", asked: Namespace) -> "Buffer":
     """A checkpoint of td-lambda gets the buffer that it learned from, and any other plays."""
-    from fqi.deep.buffers.memory import check_memory
     from fqi.deep.checkpoints import read_checkpoint
     from fqi.deep.probes.experts import EPSILON, Expert, expert_file
+    from fqi.deep.runner import check_memory
 
     saved = read_checkpoint(checkpoint)["settings"]
     if "expert" not in saved:

@@ -23,7 +23,7 @@ def main(arguments: Sequence[str]) -> int:
     episodes = COUNT.integer("episodes", asked.episodes)
     paths = outputs(asked, ".npz")
     from fqi.deep.checkpoints import find_checkpoint, restore
-    from fqi.deep.runner.playing import evaluation, games
+    from fqi.deep.evaluation import evaluation, games
 
     checkpoint = find_checkpoint(asked.source)
     agent, plan = restore(checkpoint, changes(asked), trust=asked.trust)

@@ -18,8 +18,8 @@ def main(arguments: Sequence[str]) -> int:
     epsilon = FRACTION.number("epsilon", asked.epsilon)
     outputs(asked, ".npz")
     from fqi.deep.checkpoints import find_checkpoint, find_runs, restore
+    from fqi.deep.evaluation import evaluation, games
     from fqi.deep.probes.actors import check_same_spaces
-    from fqi.deep.runner.playing import evaluation, games
     from fqi.deep.trajectories import Recorder
 
     paths = [find_checkpoint(run) for run in find_runs(asked.source)]

@@ -1,4 +1,8 @@
-"""Synchronous advantage actor-critic (Mnih et al., 2016), on T steps of P environments.
+"""A2C's settings. The defaults are those for images.
+
+The parts that A2C's switches add. T is a rollout's length, and P the number of environments.
+
+Synchronous advantage actor-critic (Mnih et al., 2016), on T steps of P environments.
 
     A = (G - V) / σ,   loss = -mean(A log π(a)) + value_wt mean(A²) - ent_wt mean(H(π))
 
@@ -7,35 +11,153 @@ rollout, so the forward passes that chose its actions also serve the update, eac
 trajectory mask that it had.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fqi import losses
+from fqi.checks import FRACTION, NON_NEGATIVE, POSITIVE, Interval, switch
+from fqi.deep.actions import among
 from fqi.deep.agent import Context
-from fqi.deep.agents.a2c_parts import FramePredictor, TrajectoryMask, Variance
-from fqi.deep.agents.a2c_settings import A2CSettings
 from fqi.deep.agents.actor_critic import (
+    DEMONSTRATIONS,
     ActorCritic,
+    ImitationSettings,
     anneal_lr,
     bootstrap_where_cut,
+    imitation_loss,
     logged_loss,
     present_ent_wt,
+    read_demonstrations,
 )
-from fqi.deep.agents.imitation import imitation_loss, read_demonstrations
 from fqi.deep.agents.optimizing import (
     differentiate,
     load_states,
     make_optimizer,
     states_of,
 )
-from fqi.deep.allowed import among
+from fqi.deep.bodies import Decoder, newest_frames
+from fqi.deep.evaluation import draw_actions
 from fqi.deep.returns import step_returns
-from fqi.deep.runner.playing import draw_actions
-from fqi.deep.step import Array, Flags, Step
+from fqi.deep.settings import as_input
+from fqi.deep.step import Array, Flags, Step, joined
+from fqi.deep.trajectories import trajectories_file
+from fqi.fields import one_of, setting
+
+_ADAPTIVE = "--optimizer rmsprop or adam", lambda settings: settings.optimizer != "sgd"
+_RMSPROP = "--optimizer rmsprop", lambda settings: settings.optimizer == "rmsprop"
+_SGD = "--optimizer sgd", lambda settings: settings.optimizer == "sgd"
+_LEARNING = "--update step", lambda settings: settings.update == "step"
+_UPDATING = "--update step or dry", lambda settings: settings.update != "none"
+_PREDICTING = "--predict-frames", lambda settings: settings.predict_frames
+
+
+@dataclass(frozen=True, kw_only=True)
+class A2CSettings(ImitationSettings):
+    n_steps: int = setting(5, "steps of each env in an update", Interval(1, 10**4).integer)
+    td_lambda: float = setting(1.0, "λ: 1 gives n-step returns, and less GAE", FRACTION.number)
+    value_wt: float = setting(0.5, "the weight of the critic's loss", NON_NEGATIVE.number)
+    ent_wt: float = setting(0.01, "the weight of the entropy bonus", NON_NEGATIVE.number)
+    max_grad_norm: float = setting(0.5, "clip the gradient to this; 0 never", NON_NEGATIVE.number)
+    normalize_returns: bool = setting(False, "measure errors in the returns' deviation", switch)
+    anneal: bool = setting(False, "the learning rate and --ent-wt fall over the run", switch)
+
+    optimizer: str = setting("rmsprop", "rmsprop, adam or sgd", one_of("rmsprop", "adam", "sgd"))
+    lr: float = setting(7e-4, "the learning rate", POSITIVE.number)
+    optimizer_eps: float = setting(
+        1e-5, "added to the denominator", POSITIVE.number, only_with=_ADAPTIVE
+    )
+    rmsprop_alpha: float = setting(
+        0.99, "the decay of the mean square", FRACTION.number, only_with=_RMSPROP
+    )
+    momentum: float = setting(0.1, "SGD's momentum", FRACTION.number, only_with=_SGD)
+
+    update: str = setting(
+        "step", "step; dry discards each gradient; none only acts", one_of("step", "dry", "none")
+    )
+    demonstrations: Any = as_input(
+        trajectories_file, setting(None, DEMONSTRATIONS, only_with=_LEARNING)
+    )
+    max_advantage: float = setting(
+        0.0,
+        "clamp the actor's advantage to this; 0 never",
+        NON_NEGATIVE.number,
+        only_with=_UPDATING,
+    )
+    trajectory_mask: bool = setting(
+        False, "hide half of the actor's features for an episode at a time", switch
+    )
+    predict_frames: bool = setting(
+        False, "also predict the next frame, and seek its errors", switch, only_with=_UPDATING
+    )
+    prediction_wt: float = setting(
+        1e-4, "the weight of that error in the loss", NON_NEGATIVE.number, only_with=_PREDICTING
+    )
+    curiosity_wt: float = setting(
+        1e-4, "its weight in the actor's advantage", NON_NEGATIVE.number, only_with=_PREDICTING
+    )
+
+
+class TrajectoryMask:
+    """Zeros and ones over the actor's features, (P, F). Each row lasts for an episode."""
+
+    MEAN = 0.5
+
+    def __init__(self, ctx: Context, width: int) -> None:
+        self._ctx = ctx
+        self._kept = np.zeros((ctx.settings.num_envs, width))
+        self.redraw(np.ones(len(self._kept), bool))
+
+    def redraw(self, ended: Flags) -> None:
+        """`value` becomes a new tensor, as the rollout's gradient still needs the old one."""
+        if ended.any():
+            self._kept[ended] = self._ctx.rng.random(self._kept[ended].shape) < self.MEAN
+            self.value = self._ctx.tensor(self._kept)
+
+
+class FramePredictor(nn.Module):
+    """Decodes the features of s and a one-hot action to the newest frame of s'."""
+
+    def __init__(self, ctx: Context, width: int) -> None:
+        super().__init__()
+        self._ctx = ctx
+        self.decoder = Decoder(width + ctx.num_actions, ctx._problem)
+
+    def forward(self, features: Tensor, action: Tensor, next_observation: Tensor) -> Tensor:
+        """The mean squared error of each transition, (B,)."""
+        one_hot = nn.functional.one_hot(action, self._ctx.num_actions)
+        predicted = self.decoder(torch.cat([features, one_hot], 1))
+        frames = newest_frames(next_observation, self._ctx._problem)
+        return losses.mse(predicted, frames).flatten(1).mean(1)
+
+    def rollout_errors(self, features: Sequence[Tensor], steps: Sequence[Step]) -> Tensor:
+        """(T, P), and 0 where a game ends: a bonus there would pay the actor for ending it."""
+        rows = joined(steps, "action", "next_observation", "reset")
+        action, next_observation, reset = map(self._ctx.tensor, rows)
+        errors: Tensor = self(torch.cat(list(features)), action, next_observation)
+        return (errors * ~reset).reshape(len(steps), -1)
+
+
+class Variance:
+    """Of each coordinate of a stream of vectors, by Welford's method."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._mean = self._squares = torch.zeros(())
+
+    def add(self, vector: Tensor) -> None:
+        self.count += 1
+        deviation = vector - self._mean
+        self._mean = self._mean + deviation / self.count
+        self._squares = self._squares + (deviation * (vector - self._mean)).mean()
+
+    def mean_variance(self) -> Tensor:
+        """The mean of the coordinates' unbiased variances."""
+        return self._squares / (self.count - 1)
 
 
 class A2C:

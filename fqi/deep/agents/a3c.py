@@ -1,4 +1,6 @@
-"""Asynchronous advantage actor-critic (Mnih et al., 2016), with data or gradients sent.
+"""A3C's settings. The defaults are those for images.
+
+Asynchronous advantage actor-critic (Mnih et al., 2016), with data or gradients sent.
 
     R = Σ_{i<k} γ^i r_i + γ^k V(s_k)
     A = (R - V) / σ,   loss = mean(A²) - mean(A log π(a)) - ent_wt mean(H(π))
@@ -12,6 +14,7 @@ import math
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any, ClassVar, NamedTuple
 
@@ -20,25 +23,43 @@ import torch
 from torch import Tensor, nn
 
 from fqi import losses
+from fqi.checks import NON_NEGATIVE, POSITIVE, Interval, switch
+from fqi.deep import processes
+from fqi.deep.actions import among
 from fqi.deep.agent import Context
-from fqi.deep.agents.a3c_settings import A3CSettings
 from fqi.deep.agents.actor_critic import (
     ActorCritic,
+    ImitationSettings,
     anneal_lr,
     bootstrap_where_cut,
+    imitation_loss,
     logged_loss,
     present_ent_wt,
+    read_demonstrations,
 )
-from fqi.deep.agents.imitation import imitation_loss, read_demonstrations
 from fqi.deep.agents.optimizing import Parts, load_states, make_optimizer, states_of
-from fqi.deep.allowed import among
+from fqi.deep.evaluation import draw_actions
 from fqi.deep.hooks import Advance, Hooks
+from fqi.deep.processes import PROCESSES, Player, Report, Weights, Work, as_arrays
+from fqi.deep.replay import N_STEPS
 from fqi.deep.returns import step_returns
-from fqi.deep.runner import processes
-from fqi.deep.runner.playing import draw_actions
-from fqi.deep.runner.processes import Player, Report, Weights, Work, as_arrays
-from fqi.deep.runner.tracking import Tracker
+from fqi.deep.runner import Tracker
 from fqi.deep.step import Array, Flags, Step
+from fqi.fields import BATCH_SIZES, setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class A3CSettings(ImitationSettings):
+    processes: int = setting(4, "that play, each with --num-envs environments", PROCESSES.integer)
+    micro_batch_size: int = setting(32, "samples behind a process's message", BATCH_SIZES.integer)
+    micro_batches: int = setting(4, "messages in an update", Interval(1, 10**4).integer)
+    n_steps: int = setting(4, "rewards in a return", N_STEPS.integer)
+    ent_wt: float = setting(0.01, "the weight of the entropy bonus", NON_NEGATIVE.number)
+    max_grad_norm: float = setting(0.1, "clip the gradient to this; 0 never", NON_NEGATIVE.number)
+    normalize_returns: bool = setting(False, "measure errors in the returns' deviation", switch)
+    anneal: bool = setting(False, "the learning rate and --ent-wt fall over the run", switch)
+    lr: float = setting(1e-3, "Adam's learning rate", POSITIVE.number)
+    optimizer_eps: float = setting(1e-3, "added to Adam's denominator", POSITIVE.number)
 
 
 class Samples(NamedTuple):

@@ -1,4 +1,15 @@
-"""Deep Q-learning (Mnih et al., 2015), with the parts of Rainbow (Hessel et al., 2018).
+"""DQN's settings. The defaults are those for images.
+
+The range of C51's atoms, which must hold the returns: a target beyond it would be clipped.
+
+On an MDP it is known from the rewards and the discount. Elsewhere it grows with the returns seen.
+
+What a Q-network says of each action: a value, a categorical distribution, or quantiles.
+
+N is the number of outputs per action. In `target`, `following` is the target network's output at
+the next state and action, (B, N), and the reward and the discount are (B, 1).
+
+Deep Q-learning (Mnih et al., 2015), with the parts of Rainbow (Hessel et al., 2018).
 
     y = Σ_{i<k} γ^i r_i + γ^k Q_target(s', a*),   a* = argmax_a Q_target(s', a), or of Q if double
     loss = mean(w head.loss(Q(s, a), y))
@@ -9,23 +20,265 @@ has no noise.
 
 import copy
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fqi import losses
+from fqi.checks import COUNT, FRACTION, NON_NEGATIVE, POSITIVE, Interval, switch
+from fqi.deep.actions import among, random_actions
 from fqi.deep.agent import Context
-from fqi.deep.agents.dqn_settings import DQNSettings
-from fqi.deep.agents.heads import Categorical, Head, Quantiles, Scalar
 from fqi.deep.agents.optimizing import Parts, descend, load_states, make_optimizer, states_of
-from fqi.deep.agents.prioritizing import draw_batch, make_replay, prioritize, ramp
-from fqi.deep.agents.support import Support
-from fqi.deep.allowed import among, random_actions
 from fqi.deep.bodies import Linear
-from fqi.deep.buffers.replay import Batch
+from fqi.deep.replay import (
+    N_STEPS,
+    PRIORITIZED,
+    Batch,
+    PrioritySettings,
+    draw_batch,
+    make_replay,
+    prioritize,
+    ramp,
+)
+from fqi.deep.settings import NUMBER, as_input
 from fqi.deep.step import Array, Flags, Step
+from fqi.fields import BATCH_SIZES, STEPS, one_of, setting
 from fqi.learning.networks import NoisyLinear
+from fqi.mdp import MDP
+from fqi.mdp.transitions import END
+from fqi.registry import Entry, Part, Registry
+
+_LOSSES = Registry(
+    "loss", "fqi.losses", {name: Entry(f"fqi.losses:{name}", name) for name in ("mse", "huber")}
+)
+
+_NOISY = "--noisy", lambda settings: settings.noisy
+_SCALAR = "--head scalar", lambda settings: settings.head == "scalar"
+_DISTRIBUTION = "--head c51 or quantile", lambda settings: settings.head != "scalar"
+_C51 = "--head c51", lambda settings: settings.head == "c51"
+
+
+@dataclass(frozen=True, kw_only=True)
+class DQNSettings(PrioritySettings):
+    double: bool = setting(False, "the online network picks the next action", switch)
+    dueling: bool = setting(False, "Q = V + A - mean A", switch)
+    noisy: bool = setting(False, "dense layers with learned noise", switch)
+    noisy_sigma: float = setting(
+        0.1, "σ₀: the noise starts at σ₀ / √inputs", POSITIVE.number, only_with=_NOISY
+    )
+    n_steps: int = setting(1, "rewards before the bootstrap", N_STEPS.integer)
+    head: str = setting("scalar", "scalar, c51 or quantile", one_of("scalar", "c51", "quantile"))
+    loss: Any = as_input(
+        _LOSSES.resolve, setting("mse", "mse, huber or my.py:f", only_with=_SCALAR)
+    )
+    atoms: int = setting(
+        51, "atoms or quantiles", Interval(2, 1000).integer, only_with=_DISTRIBUTION
+    )
+    v_min: float | None = setting(
+        None, "the lowest atom; by default below all returns", NUMBER.number, only_with=_C51
+    )
+    v_max: float | None = setting(None, "the highest atom", NUMBER.number, only_with=_C51)
+
+    priority: str | None = setting(
+        None,
+        "error for |Q - y|, or loss; by default error for a scalar head, and loss for the others",
+        one_of("loss", "error"),
+        only_with=PRIORITIZED,
+    )
+
+    lr: float = setting(1e-4, "Adam's learning rate", POSITIVE.number)
+    optimizer_eps: float = setting(1.5e-4, "added to Adam's denominator", POSITIVE.number)
+    max_grad_norm: float = setting(10.0, "clip the gradient to this; 0 never", NON_NEGATIVE.number)
+    batch_size: int = setting(32, "transitions in an update", BATCH_SIZES.integer)
+    buffer_size: int = setting(100_000, "the newest steps to keep", COUNT.integer)
+    warmup_steps: int = setting(10_000, "steps before the first update", STEPS.integer)
+    update_period_steps: int = setting(4, "steps per update", COUNT.integer)
+    target_period_updates: int = setting(1000, "updates per copy to the target", COUNT.integer)
+    epsilon_start: float | None = setting(
+        None, "the first share of random actions; on images 1, or 0 with --noisy", FRACTION.number
+    )
+    epsilon_end: float | None = setting(
+        None, "the last such share; on images 0.02, or 0 with --noisy", FRACTION.number
+    )
+    epsilon_steps: int = setting(100_000, "steps from the one to the other", COUNT.integer)
+
+
+_ATARI_RANGE = -10.0, 10.0  # for clipped rewards
+_MARGIN = 0.1  # of the range's width, at each end
+_LEAST_RANGE = -1e-20, 1e-20  # until a reward is seen, as that may be of any size
+_LONGEST_EPISODE = 1000  # steps, after which an episode counts as cut off
+
+
+class Support:
+    """Evenly spaced `atoms`, which `observe` moves in place. An end that a setting gives stays."""
+
+    def __init__(self, ctx: Context) -> None:
+        settings = ctx.settings
+        self._v_min, self._v_max, self._discount = settings.v_min, settings.v_max, ctx.discount
+        self._rewards: list[list[float]] = [[] for _ in range(settings.num_envs)]
+        self._grows = False
+        if ctx._problem.stack:
+            low, high = _ATARI_RANGE
+        elif ctx.mdp:
+            low, high = _with_margins(*possible_returns(ctx.mdp))
+        else:
+            self._grows = None in (self._v_min, self._v_max)
+            given = [end for end in (self._v_min, self._v_max) if end is not None]
+            low, high = _with_margins(min([0, *given]), max([0, *given]))
+        self.atoms = self._spread(low, high, settings.atoms).to(ctx.device)
+
+    def observe(self, step: Step) -> None:
+        if not self._grows:
+            return
+        for env, rewards in enumerate(self._rewards):
+            rewards.append(float(step.reward[env]))
+            if step.terminated[env] or step.truncated[env] or len(rewards) == _LONGEST_EPISODE:
+                self._hold(*seen_returns(rewards, self._discount, cut=not step.terminated[env]))
+                rewards.clear()
+
+    def _hold(self, least: float, most: float) -> None:
+        """Moving the ends moves every Q in one increasing way, so the policy stays as it is."""
+        low, high = self.atoms[[0, -1]].tolist()
+        if low <= least and most <= high:
+            return
+        lower, higher = _with_margins(min(least, low), max(most, high))
+        if least < low:
+            low = lower
+        if most > high:
+            high = higher
+        self.atoms.copy_(self._spread(low, high, len(self.atoms)))
+
+    def _spread(self, low: float, high: float, count: int) -> Tensor:
+        low = low if self._v_min is None else self._v_min
+        high = high if self._v_max is None else self._v_max
+        if low >= high:
+            raise ValueError(f"v_min ({low:g}) must be below v_max ({high:g})")
+        return torch.linspace(low, high, count)
+
+
+def possible_returns(mdp: MDP) -> tuple[float, float]:
+    """Bounds on 0, and on the return of any action with an optimal policy after it.
+
+    Atoms that spanned a large penalty at every step would be too coarse. So where even the best
+    future cannot make up for an action's reward, that action counts only once.
+    """
+    listed = mdp._listed()
+    possible = listed["prob"] > 0
+    state, action = listed["state"][possible], listed["action"][possible]
+    ends, paid = listed["next_state"][possible] == END, listed["reward"]
+    reward = paid[state, action] if paid.ndim == 2 else paid[possible]
+
+    def span(taken: Flags) -> tuple[float, float]:
+        """Of a policy that makes only these transitions. One that ends the episode comes once."""
+        last, repeated = reward[taken & ends], reward[taken & ~ends]
+        if mdp.discount == 1:
+            return (
+                last.min(initial=0) + mdp.horizon * repeated.min(initial=0),
+                last.max(initial=0) + mdp.horizon * repeated.max(initial=0),
+            )
+        returns = np.concatenate([last, repeated / (1 - mdp.discount)])
+        return returns.min(initial=0), returns.max(initial=0)
+
+    allowed = mdp.allowed[state, action]
+    _, high = span(allowed)
+    assured, _ = span(action == mdp.rewards.argmax(axis=1)[state])
+    may_be_optimal = mdp.rewards[state, action] + mdp.discount * high >= assured
+    low, _ = span(may_be_optimal)
+    after_any_action = reward + mdp.discount * low * ~ends
+    return after_any_action[allowed].min(initial=low), high
+
+
+def seen_returns(rewards: list[float], discount: float, *, cut: bool) -> tuple[float, float]:
+    """The least and the most of an episode's returns, from each of its steps on.
+
+    The value goes on past a cut, so there the rewards from that step on are taken to repeat.
+    """
+    total, remaining, returns = 0.0, 1.0, []
+    for reward in reversed(rewards):
+        total = reward + discount * total
+        remaining *= discount
+        returns.append(total / (1 - remaining) if cut and discount < 1 else total)
+    return min(returns), max(returns)
+
+
+def _with_margins(low: float, high: float) -> tuple[float, float]:
+    if low == high:
+        return _LEAST_RANGE
+    margin = _MARGIN * (high - low)
+    return low - margin, high + margin
+
+
+class Head(Protocol):
+    size: int
+
+    def q(self, outputs: Tensor) -> Tensor:
+        """The mean return: (..., N) to (...)."""
+
+    def target(self, following: Tensor, reward: Tensor, discount: Tensor) -> Tensor: ...
+
+    def loss(self, outputs: Tensor, target: Tensor) -> Tensor:
+        """(B,), from two of (B, N)."""
+
+
+class Scalar:
+    """Q itself, with y = r + γ Q'."""
+
+    size = 1
+
+    def __init__(self, loss: Part) -> None:
+        self._loss = copy.deepcopy(loss.build())  # an instance may serve other runs too
+        try:
+            prediction = torch.zeros(2, requires_grad=True)
+            losses.checked_per_sample(self._loss(prediction, torch.zeros(2)), prediction)
+        except Exception as error:
+            raise loss.failure(error) from error
+
+    def q(self, outputs: Tensor) -> Tensor:
+        return outputs[..., 0]
+
+    def target(self, following: Tensor, reward: Tensor, discount: Tensor) -> Tensor:
+        return reward + discount * following
+
+    def loss(self, outputs: Tensor, target: Tensor) -> Tensor:
+        return self._loss(outputs[:, 0], target[:, 0])  # type: ignore[no-any-return]
+
+
+class Categorical:
+    """C51 (Bellemare et al., 2017): logits over atoms z, and the target r + γ z."""
+
+    def __init__(self, support: Support) -> None:
+        self.support, self.atoms, self.size = support, support.atoms, len(support.atoms)
+
+    def q(self, outputs: Tensor) -> Tensor:
+        return outputs.softmax(-1) @ self.atoms
+
+    def target(self, following: Tensor, reward: Tensor, discount: Tensor) -> Tensor:
+        moved = reward + discount * self.atoms
+        return losses.categorical_projection(following.softmax(-1), moved, atoms=self.atoms)
+
+    def loss(self, outputs: Tensor, target: Tensor) -> Tensor:
+        return losses.cross_entropy(outputs, target)
+
+
+class Quantiles:
+    """QR-DQN (Dabney et al., 2018): equally likely values θ, and the targets r + γ θ'."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+
+    def q(self, outputs: Tensor) -> Tensor:
+        return outputs.mean(-1)
+
+    def target(self, following: Tensor, reward: Tensor, discount: Tensor) -> Tensor:
+        return reward + discount * following
+
+    def loss(self, outputs: Tensor, target: Tensor) -> Tensor:
+        return losses.quantile_huber(outputs, target)
+
 
 _SMALL_DEFAULTS = {
     "arch": "128x128",

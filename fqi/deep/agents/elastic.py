@@ -1,18 +1,29 @@
-"""Actor-critics that learn in processes of their own, each coupled elastically to a master.
+"""The settings of the elastic actor-critic.
+
+The elastic coupling of a local network to a master, by their weights or by their outputs.
+
+The weights move by a share e of their difference, as in EASGD (Zhang et al., 2015). With a distance
+d between the outputs,
+
+    g = ∇_local d,   e = min(strength / d, d / (2 ‖g‖²)),   local -= e g,   master += e g
+
+To first order, the cap on e lets the two meet, and never pass each other.
+
+Actor-critics that learn in processes of their own, each coupled elastically to a master.
 
     δ = (r + γ V(s') - V(s)) / σ,   L_value = mean(δ² / 2),   L_policy = -mean(w δ log π(a|s))
 
 σ is that of `ReturnScale`, and w the importance weight of the replayed action, at most 1. At each
 step, a process descends both losses, less an entropy bonus, on a batch from its replay. Now and
-then each of its two networks is coupled to the master's: see coupling.py. The master learns in no
+then each of its two networks is coupled to the master's: see py. The master learns in no
 other way, and it is the master that is evaluated.
 """
 
 import copy
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, cast
 
@@ -23,25 +34,120 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fqi import losses
+from fqi.checks import COUNT, NON_NEGATIVE, POSITIVE, Interval, switch
+from fqi.deep import processes
+from fqi.deep.actions import among
 from fqi.deep.agent import Context
-from fqi.deep.agents import coupling
 from fqi.deep.agents.actor_critic import ReturnScale, anneal_lr, present_ent_wt
-from fqi.deep.agents.elastic_settings import ElasticSettings
 from fqi.deep.agents.optimizing import descend, make_optimizer
-from fqi.deep.allowed import among
-from fqi.deep.buffers.replay import Batch, Replay
+from fqi.deep.evaluation import draw_actions
 from fqi.deep.formats import SCORES, SCORES_FILE
 from fqi.deep.hooks import Advance, Hooks
-from fqi.deep.runner import processes
-from fqi.deep.runner.playing import draw_actions
-from fqi.deep.runner.processes import Player, Report, Weights, Work, weights_of
-from fqi.deep.runner.tracking import Tracker
+from fqi.deep.processes import PROCESSES, Player, Report, Weights, Work, weights_of
+from fqi.deep.replay import Batch, Replay
+from fqi.deep.runner import Tracker
+from fqi.deep.settings import Settings
 from fqi.deep.step import Array, Flags
+from fqi.fields import BATCH_SIZES, one_of, setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class ElasticSettings(Settings):
+    processes: int = setting(3, "that learn, each with its networks and replay", PROCESSES.integer)
+    optimizer: str = setting("adam", "adam or sgd", one_of("adam", "sgd"))
+    lr: float = setting(3e-4, "the learning rate", POSITIVE.number)
+    ent_wt: float = setting(0.1, "the weight of the entropy bonus", NON_NEGATIVE.number)
+    normalize_returns: bool = setting(True, "measure errors in the returns' deviation", switch)
+    anneal: bool = setting(True, "the learning rate and --ent-wt fall over the run", switch)
+    batch_size: int = setting(64, "transitions in an update", BATCH_SIZES.integer)
+    buffer_size: int = setting(2000, "transitions in each process's replay", COUNT.integer)
+
+    coupling_period_steps: int = setting(
+        8, "steps of each env between a process's couplings", Interval(1, 10**4).integer
+    )
+    elasticity: float = setting(
+        1000.0, "the strength of a coupling; 0 is none", NON_NEGATIVE.number
+    )
+    distance: str = setting(
+        "weights", "weights, or between the outputs: max or kl", one_of("weights", "max", "kl")
+    )
+
+    residual_gradient: bool = setting(False, "the critic also differentiates V(s')", switch)
+    uncorrected_replay: bool = setting(False, "the actor uses no importance weights", switch)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.buffer_size <= self.batch_size:
+            raise ValueError(
+                f"buffer_size ({self.buffer_size}) must exceed batch_size ({self.batch_size}), "
+                "or nothing would be learned"
+            )
+
+
+Distance = Callable[[Tensor, Tensor], Tensor]  # of the local outputs and the master's
+
+_SAME = 1e-8  # a distance below which there is nothing to pull
+
+
+class Coupling(NamedTuple):
+    distance: float  # d, before the pull
+    pull: float  # e
+
+
+def largest_difference(local: Tensor, master: Tensor) -> Tensor:
+    return (master - local).abs().max()
+
+
+def largest_policy_difference(local: Tensor, master: Tensor) -> Tensor:
+    """Of the probabilities that these logits give."""
+    return largest_difference(local.softmax(-1), master.softmax(-1))
+
+
+def policy_divergence(local: Tensor, master: Tensor) -> Tensor:
+    """Σ p_master log(p_master / p_local) over the batch. In float32, rounding would exceed 1e-8."""
+    return losses.kl_divergence(local.double(), master.double()).sum()
+
+
+@torch.no_grad()
+def couple_weights(local: nn.Module, master: nn.Module, strength: float) -> Coupling:
+    """e is the strength, and at most the half at which they meet. d is Euclidean."""
+    pairs = list(zip(local.parameters(), master.parameters(), strict=True))
+    d = math.sqrt(sum((own - other).double().square().sum().item() for own, other in pairs))
+    if not math.isfinite(d):
+        return Coupling(d, 0.0)
+    e = min(strength, 0.5)
+    for own, other in pairs:
+        move = e * (own - other)
+        own.sub_(move)
+        other.add_(move)
+    return Coupling(d, e)
+
+
+def couple(
+    local: nn.Module, master: nn.Module, inputs: Tensor, distance: Distance, strength: float
+) -> Coupling:
+    """Pull the two together, unless they agree or anything is not finite."""
+    with torch.no_grad():
+        anchor = master(inputs)
+    local.zero_grad()
+    (measured := distance(local(inputs), anchor)).backward()  # type: ignore[no-untyped-call]
+    pairs = zip(local.parameters(), master.parameters(), strict=True)
+    moving = [(own, other, own.grad) for own, other in pairs if own.grad is not None]
+    d, square = measured.item(), sum(g.double().square().sum().item() for *_, g in moving)
+    if not (math.isfinite(d + square + strength) and d >= _SAME and square > 0):
+        return Coupling(d, 0.0)
+    e = min(strength / d, d / (2 * square))
+    with torch.no_grad():
+        for own, other, g in moving:
+            own.sub_(e * g)
+            other.add_(e * g)
+    return Coupling(d, e)
+
 
 # A value is no distribution, so it has no divergence.
-_OUTPUT_DISTANCES: dict[str, dict[str, coupling.Distance]] = {
-    "max": {"value": coupling.largest_difference, "policy": coupling.largest_policy_difference},
-    "kl": {"value": coupling.largest_difference, "policy": coupling.policy_divergence},
+_OUTPUT_DISTANCES: dict[str, dict[str, Distance]] = {
+    "max": {"value": largest_difference, "policy": largest_policy_difference},
+    "kl": {"value": largest_difference, "policy": policy_divergence},
 }
 
 
@@ -180,12 +286,12 @@ class Elastic:
         for name in ("value", "policy"):
             pair = local[name], self._master[name]
             if settings.distance == "weights":
-                found = coupling.couple_weights(*pair, strength)
+                found = couple_weights(*pair, strength)
             else:
                 # The actor's loss may be negative, which would push the two apart.
                 size, seen = abs(progress.loss[name]), ctx.tensor(progress.observation)
                 distance = _OUTPUT_DISTANCES[settings.distance][name]
-                found = coupling.couple(*pair, seen, distance, strength * size)
+                found = couple(*pair, seen, distance, strength * size)
             ctx.record(f"distance_{name}", found.distance)
             ctx.record(f"pull_{name}", found.pull)
 

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from fqi import losses
 from fqi.checks import NON_NEGATIVE, POSITIVE, Interval
+from fqi.deep.actions import among, joined_allowed
 from fqi.deep.agent import Context
 from fqi.deep.agents.optimizing import (
     Parts,
@@ -25,9 +26,8 @@ from fqi.deep.agents.optimizing import (
     make_optimizer,
     states_of,
 )
-from fqi.deep.allowed import among, joined_allowed
+from fqi.deep.evaluation import draw_actions
 from fqi.deep.returns import lambda_returns
-from fqi.deep.runner.playing import draw_actions
 from fqi.deep.settings import Settings
 from fqi.deep.step import Array, Flags, Step, joined
 from fqi.fields import one_of, setting

@@ -1,4 +1,10 @@
-"""Goal-conditioned supervised learning (Ghosh et al., 2021).
+"""GCSL's settings.
+
+Whole episodes, in which any later state can stand as the goal of an earlier action.
+
+Evaluating a policy on goals. Episodes run side by side, so that the network sees batches.
+
+Goal-conditioned supervised learning (Ghosh et al., 2021).
 
 Whatever an episode aimed at, it shows how to reach the states that it did reach. For times i < j:
 
@@ -9,28 +15,224 @@ When acting, the goal is the episode's own, and j - i is the number of steps lef
 
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from numbers import Real
 from pathlib import Path
-from typing import Any, ClassVar, cast
+from statistics import fmean
+from typing import Any, ClassVar, NamedTuple, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from fqi import losses
+from fqi.checks import COUNT, FRACTION, POSITIVE, Interval, switch
+from fqi.deep.actions import among, random_actions
 from fqi.deep.agent import Context
-from fqi.deep.agents.gcsl_evaluation import Attempt, as_trajectories, attempt_goals, goal_columns
-from fqi.deep.agents.gcsl_settings import GCSLSettings
 from fqi.deep.agents.optimizing import Parts, descend, load_states, make_optimizer, states_of
-from fqi.deep.allowed import among, random_actions
 from fqi.deep.bodies import make_row_body
-from fqi.deep.buffers.hindsight import Episodes, Hindsight
 from fqi.deep.checkpoints import write_agent
 from fqi.deep.envs.goals import GoalProblem, load_goal_problem, split
+from fqi.deep.envs.vector import Adapted, Env
 from fqi.deep.formats import TRAJECTORIES
 from fqi.deep.hooks import Hooks
+from fqi.deep.settings import Settings, unread
 from fqi.deep.step import Array, Flags, Step
+from fqi.fields import BATCH_SIZES, STEPS, setting
 from fqi.mdp.archive import MAX_UNPACKED_BYTES
+
+_RATIOS = Interval(0, 1000, exclude_low=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GCSLSettings(Settings):
+    env: Any = setting("grid16onehot", "a grid, or a goal environment: gym:ID or my.py:make")
+    frame_stack: int = unread("frame_stack")
+    frame_skip: int = unread("frame_skip")
+    color: bool = unread("color")
+    sticky: float = unread("sticky")
+    life_loss: bool = unread("life_loss")
+
+    goal_threshold: float = setting(0.05, "a success ends nearer than this", POSITIVE.number)
+    horizon_code: bool = setting(False, "the policy also sees how many steps are left", switch)
+    explore_steps: int = setting(10_000, "steps with uniform actions", STEPS.integer)
+    explore_epsilon: float = setting(0.0, "the share of random actions after them", FRACTION.number)
+
+    lr: float = setting(5e-4, "Adam's learning rate", POSITIVE.number)
+    batch_size: int = setting(256, "relabelled actions in an update", BATCH_SIZES.integer)
+    buffer_size: int = setting(10**6, "steps to keep, as whole episodes", COUNT.integer)
+    validation_share: float = setting(
+        0.2, "the share of episodes that are held out", Interval(0, 0.9).number
+    )
+    warmup_steps: int = setting(1000, "steps before the first update", STEPS.integer)
+    update_period_steps: int | None = setting(
+        None, "steps between rounds of updates; by default the horizon", COUNT.integer
+    )
+    updates_per_step: float = setting(
+        1.0, "a round has this many for each of its steps", _RATIOS.number
+    )
+    numbered_snapshots: bool = setting(False, "keep the snapshot of every evaluation", switch)
+
+
+class Relabelled(NamedTuple):
+    """B actions, each with the observation that it answered, and one that came `steps` later."""
+
+    observation: Array
+    action: Array
+    later: Array
+    steps: Array
+
+
+class Episodes:
+    """The newest `capacity` episodes of up to T steps, each with its T + 1 observations."""
+
+    def __init__(self, capacity: int, horizon: int, width: int) -> None:
+        self._shape = capacity, horizon + 1, width
+        self.nbytes = capacity * (horizon + 1) * (4 * width + 4)
+        self._arrays: dict[str, Array] = {}  # made at the first episode, so planning costs nothing
+        self._added = 0
+
+    def __len__(self) -> int:
+        return min(self._added, self._shape[0])
+
+    def add(self, observations: Array, actions: Array) -> None:
+        arrays, slot = self._arrays or self._allocate(), self._added % self._shape[0]
+        arrays["observations"][slot, : len(observations)] = observations
+        arrays["actions"][slot, : len(actions)] = actions
+        arrays["lengths"][slot] = len(actions)
+        self._added += 1
+
+    def sample(self, count: int, rng: np.random.Generator) -> Relabelled:
+        """An episode, and then any of its pairs of times i < j, with equal probability."""
+        episode = rng.integers(len(self), size=count)
+        seen, length = self._arrays["observations"], self._arrays["lengths"][episode]
+        one, other = rng.integers(length + 1), rng.integers(length)
+        i, j = np.sort([one, other + (other >= one)], axis=0)
+        action = self._arrays["actions"][episode, i].astype(np.int64)
+        return Relabelled(seen[episode, i], action, seen[episode, j], j - i)
+
+    def as_trajectories(self, most_bytes: int) -> dict[str, Array]:
+        """The arrays of a file of trajectories: the newest episodes that fit, oldest first."""
+        capacity, times, _ = self._shape
+        count = min(len(self), most_bytes * capacity // self.nbytes)
+        slots = np.arange(self._added - count, self._added) % capacity
+        arrays = {name: array[slots] for name, array in (self._arrays or self._allocate()).items()}
+        steps_left = arrays["lengths"][:, None] - np.arange(times)
+        arrays["observations"] = arrays["observations"][steps_left >= 0]
+        return arrays | {"actions": arrays["actions"][steps_left[:, :-1] > 0]}
+
+    def get_state(self) -> dict[str, Any]:
+        used = {name: array[: len(self)] for name, array in self._arrays.items()}
+        return {"added": self._added, "arrays": used}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        self._added, arrays = state["added"], self._allocate()
+        for name, saved in state["arrays"].items():
+            arrays[name][: len(saved)] = saved
+
+    def _allocate(self) -> dict[str, Array]:
+        capacity, times, _ = self._shape
+        self._arrays = {
+            "observations": np.zeros(self._shape, np.float32),
+            "actions": np.zeros((capacity, times - 1), np.int32),
+            "lengths": np.zeros(capacity, np.int32),
+        }
+        return self._arrays
+
+
+class Hindsight:
+    """Gathers steps into episodes, and sets a `share` of those aside for validation."""
+
+    def __init__(
+        self, capacity: int, horizon: int, width: int, share: float, rng: np.random.Generator
+    ) -> None:
+        self.training = Episodes(capacity, horizon, width)
+        self.validation = Episodes(max(1, round(share * capacity)), horizon, width)
+        self._nbytes = self.training.nbytes + self.validation.nbytes
+        self._share, self._rng = share, rng
+        self._under_way: dict[int, tuple[list[Array], list[int]]] = {}  # by environment
+
+    def add(self, step: Step) -> None:
+        for env, action in enumerate(step.action):
+            seen, actions = self._under_way.setdefault(env, ([step.observation[env]], []))
+            seen.append(step.next_observation[env])
+            actions.append(action)
+            if step.reset[env]:
+                episodes = self.validation if self._rng.random() < self._share else self.training
+                episodes.add(*map(np.array, self._under_way.pop(env)))
+
+    def _get_state(self) -> dict[str, Any]:
+        return {"training": self.training.get_state(), "validation": self.validation.get_state()}
+
+    def _set_state(self, state: Mapping[str, Any]) -> None:
+        self.training.set_state(state["training"])
+        self.validation.set_state(state["validation"])
+
+
+_AT_ONCE = 25
+
+Act = Callable[[Array], Array]
+
+
+class Attempt(NamedTuple):
+    """One episode, as lists with an entry for each step. It has one more observation."""
+
+    observations: list[Array]
+    actions: list[int]
+    rewards: list[float]
+    last_info: dict[str, Any]
+
+
+def attempt_goals(act: Act, problem: GoalProblem, count: int, seed: int) -> list[Attempt]:
+    """Episode i has the seed + i, so every evaluation of a run meets the same goals."""
+    with ExitStack() as stack:
+        envs = [
+            stack.enter_context(closing(Adapted(problem.make_one(False), problem.horizon)))
+            for _ in range(min(count, _AT_ONCE))
+        ]
+        firsts = range(0, count, _AT_ONCE)
+        return [x for i in firsts for x in _attempt_once(act, envs[: count - i], seed + i)]
+
+
+def goal_columns(attempts: Sequence[Attempt], goal_size: int) -> dict[str, float]:
+    """Each number in the last steps' `info` gets a column too."""
+    ends = split(np.array([attempt.observations[-1] for attempt in attempts]), goal_size)
+    success = fmean(attempt.rewards[-1] for attempt in attempts)
+    diagnostics: dict[str, list[float]] = {}
+    for attempt in attempts:
+        for name, value in attempt.last_info.items():
+            if isinstance(value, Real | np.bool_):
+                diagnostics.setdefault(f"Eval info {name}", []).append(float(value))
+    return {
+        "returns_eval": success,
+        "Eval num episodes": len(attempts),
+        "Eval avg final dist": fmean(ends.distance()),
+        "Eval success ratio": success,
+    } | {name: fmean(values) for name, values in diagnostics.items()}
+
+
+def as_trajectories(attempts: Sequence[Attempt]) -> dict[str, Array]:
+    names = "observations", "actions", "rewards"
+    arrays = {name: np.concatenate([getattr(each, name) for each in attempts]) for name in names}
+    return arrays | {"lengths": np.array([len(attempt.actions) for attempt in attempts])}
+
+
+def _attempt_once(act: Act, envs: Sequence[Env], seed: int) -> list[Attempt]:
+    attempts = [Attempt([env.reset(seed=seed + i)[0]], [], [], {}) for i, env in enumerate(envs)]
+    under_way = dict(enumerate(attempts))
+    while under_way:
+        actions = act(np.array([attempt.observations[-1] for attempt in under_way.values()]))
+        for (i, attempt), action in zip(list(under_way.items()), actions, strict=True):
+            observation, reward, terminated, truncated, info = envs[i].step(action)
+            attempt.observations.append(observation)
+            attempt.actions.append(action)
+            attempt.rewards.append(float(reward))
+            if terminated or truncated:
+                under_way.pop(i).last_info.update(info)
+    return attempts
+
 
 SNAPSHOTS = "snapshots"
 

@@ -1,4 +1,6 @@
-"""Evaluation of a fixed expert from a buffer of its games (Bengio, Pineau and Precup, 2020).
+"""The settings of TD(λ) evaluation. The defaults are those for images.
+
+Evaluation of a fixed expert from a buffer of its games (Bengio, Pineau and Precup, 2020).
 
     G_t = r_t + γ ((1 - λ) V_target(s_{t+1}) + λ G_{t+1}),   loss = mean d²,   d = V - G
 
@@ -8,6 +10,7 @@ G stays frozen from one refresh of the target network to the next. A step of the
 import copy
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar
@@ -17,15 +20,57 @@ import torch
 from torch import Tensor, nn
 
 from fqi import losses
+from fqi.checks import COUNT, FRACTION, NON_NEGATIVE, POSITIVE, switch
 from fqi.deep.agent import Context
 from fqi.deep.agents.optimizing import Parts, descend, load_states, make_optimizer, states_of
-from fqi.deep.agents.td_lambda_settings import TDLambdaSettings
+from fqi.deep.evaluation import value_errors
 from fqi.deep.hooks import Advance, Hooks
-from fqi.deep.probes.experts import Expert
+from fqi.deep.probes.experts import EPSILON, Expert, expert_file, is_recording
 from fqi.deep.probes.gains import Gains, check_size
-from fqi.deep.runner.scoring import value_errors
-from fqi.deep.runner.tracking import Tracker
+from fqi.deep.runner import Tracker
+from fqi.deep.settings import Settings, as_input, unread
 from fqi.deep.step import Array
+from fqi.fields import BATCH_SIZES, STEPS, one_of, setting
+
+_PLAYED = "an expert that is not a file of trajectories", lambda it: not is_recording(it.expert)
+_CHECKPOINT = "a checkpoint as --expert", lambda it: it.expert and not is_recording(it.expert)
+_SGD = "--optimizer sgd", lambda it: it.optimizer == "sgd"
+
+
+@dataclass(frozen=True, kw_only=True)
+class TDLambdaSettings(Settings):
+    steps: int = setting(500_000, "updates", COUNT.integer)
+    num_envs: int = unread("num_envs")
+    stop_return: float | None = unread("stop_return")
+    eval_period_steps: int = unread("eval_period_steps")
+    eval_episodes: int = unread("eval_episodes")
+    eval_epsilon: float = unread("eval_epsilon")
+
+    expert: Any = as_input(
+        expert_file,
+        setting(None, "a checkpoint or trajectories; by default an MDP's optimal policy"),
+    )
+    trust: bool = setting(
+        False, "run the Python files that the expert names", switch, only_with=_CHECKPOINT
+    )
+    expert_epsilon: float = setting(
+        EPSILON, "the expert's share of random actions", FRACTION.number, only_with=_PLAYED
+    )
+    buffer_size: int = setting(
+        500_000, "steps to play, and then the rest of the game", COUNT.integer, only_with=_PLAYED
+    )
+
+    td_lambda: float = setting(0.9, "λ: 0 is one-step TD, and 1 Monte Carlo", FRACTION.number)
+    target_period_updates: int = setting(10_000, "updates per refresh of targets", COUNT.integer)
+    loss: str = setting("square_or_abs", "square_or_abs or mse", one_of("square_or_abs", "mse"))
+    optimizer: str = setting("adam", "adam, rmsprop or sgd", one_of("adam", "rmsprop", "sgd"))
+    lr: float = setting(2.5e-4, "the learning rate", POSITIVE.number)
+    momentum: float = setting(0.9, "SGD's momentum", FRACTION.number, only_with=_SGD)
+    weight_decay: float = setting(1e-4, "times a weight, joins its gradient", NON_NEGATIVE.number)
+    batch_size: int = setting(32, "steps in an update", BATCH_SIZES.integer)
+    probe_period_updates: int = setting(
+        1000, "updates per measurement of the gain; 0 measures nothing", STEPS.integer
+    )
 
 
 class TDLambda:

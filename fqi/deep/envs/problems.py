@@ -10,7 +10,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from fqi.deep.allowed import AllowedByObservation
+from fqi.deep.actions import AllowedByObservation
 from fqi.deep.envs.atari import AtariEnvironments
 from fqi.deep.envs.vector import Env, GymEnvironments, Translation
 from fqi.deep.settings import ATARI, Settings

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor, nn
 
 from fqi.cores import usable_cores
+from fqi.deep.actions import among
 from fqi.deep.agents.actor_critic import ActorCritic
 from fqi.deep.agents.elastic import Elastic
 from fqi.deep.agents.empowerment import Empowerment
-from fqi.deep.allowed import among
 from fqi.deep.bodies import as_tensor
 from fqi.deep.checkpoints import find_checkpoint, restore
 from fqi.deep.plan import Plan

@@ -15,8 +15,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from fqi import losses
-from fqi.deep.bodies import make_body, resolve_arch
-from fqi.deep.frames import Decoder, newest_frames
+from fqi.deep.bodies import Decoder, make_body, newest_frames, resolve_arch
 from fqi.deep.probes.actors import Actor, StateSet
 from fqi.deep.step import Array
 

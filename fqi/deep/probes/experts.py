@@ -22,11 +22,10 @@ from fqi.deep.envs.atari import RamTwin
 from fqi.deep.envs.goals import GoalProblem
 from fqi.deep.envs.problems import Problem
 from fqi.deep.envs.vector import GymEnvironments
+from fqi.deep.evaluation import games, greedy_policy, play
 from fqi.deep.hooks import hooks_of
 from fqi.deep.plan import Plan
 from fqi.deep.returns import lambda_returns
-from fqi.deep.runner.playing import games, play
-from fqi.deep.runner.scoring import greedy_policy
 from fqi.deep.step import Array, Environments, Flags, Step
 from fqi.deep.trajectories import (
     Trajectories,

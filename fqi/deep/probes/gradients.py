@@ -21,11 +21,11 @@ import torch
 from torch import Tensor, func, nn
 
 from fqi import losses
+from fqi.deep.actions import among
 from fqi.deep.agents.a2c import A2C
 from fqi.deep.agents.a3c import A3C
 from fqi.deep.agents.dqn import DQN
 from fqi.deep.agents.td_lambda import TDLambda
-from fqi.deep.allowed import among
 from fqi.deep.bodies import as_tensor
 from fqi.deep.envs.atari import RAM_BYTES
 from fqi.deep.envs.problems import Problem

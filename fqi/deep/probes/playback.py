@@ -12,9 +12,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from fqi.deep.agents.dqn import DQN
-from fqi.deep.agents.heads import Categorical, Quantiles
-from fqi.deep.buffers.replay import Batch
+from fqi.deep.agents.dqn import DQN, Categorical, Quantiles
+from fqi.deep.replay import Batch
 from fqi.deep.step import Array, Environments, Step, joined
 from fqi.files import SIGNATURE, replacing
 

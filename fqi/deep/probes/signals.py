@@ -23,15 +23,13 @@ from PIL import Image
 from torch import Tensor, nn
 
 from fqi import losses
-from fqi.deep.agents.a2c import A2C
-from fqi.deep.agents.a2c_parts import Variance
-from fqi.deep.allowed import or_first_allowed
-from fqi.deep.bodies import make_body
-from fqi.deep.frames import Decoder, newest_frames
+from fqi.deep.actions import or_first_allowed
+from fqi.deep.agents.a2c import A2C, Variance
+from fqi.deep.bodies import Decoder, make_body, newest_frames
+from fqi.deep.evaluation import draw_actions
 from fqi.deep.probes.actors import Actor, StateSet
 from fqi.deep.probes.playback import Film
 from fqi.deep.returns import lambda_returns
-from fqi.deep.runner.playing import draw_actions
 from fqi.deep.step import Array, Environments, Flags, Step
 
 _FILMED_STEPS = 1000

@@ -23,7 +23,7 @@ from fqi.checks import Interval
 from fqi.deep.agent import Context
 from fqi.deep.hooks import Advance
 from fqi.deep.plan import Plan
-from fqi.deep.runner.tracking import Tracker
+from fqi.deep.runner import Tracker
 from fqi.deep.step import Array, Environments, Flags, Step
 from fqi.learning.devices import seeded_torch
 from fqi.worker import Parent, Worker, WorkerDied

@@ -1,20 +1,25 @@
-"""Whole games without learning: for evaluation, GIFs and files of trajectories."""
+"""Whole games without learning: for evaluation, GIFs and files of trajectories.
+
+The oracle's columns for an agent on a tabular MDP, at the agent's own discount.
+"""
 
 import copy
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from gymnasium import spaces
 from torch import Tensor
 
+from fqi.checks import real_array
+from fqi.deep.actions import or_first_allowed, random_actions
 from fqi.deep.agent import Agent
-from fqi.deep.allowed import or_first_allowed, random_actions
 from fqi.deep.envs.problems import Problem
 from fqi.deep.plan import Plan
 from fqi.deep.step import Array, Environments, Flags, Step
+from fqi.mdp import MDP
 
 
 def play(
@@ -98,3 +103,54 @@ def _checked_actions(actions: Any, space: spaces.Space[Any], count: int) -> Arra
             raise FloatingPointError("an action is nan")
         array = array.clip(space.low, space.high)
     return array.astype(space.dtype)
+
+
+_STATES_AT_ONCE = 4096
+
+
+def exact_columns(agent: Agent, problem: Problem) -> dict[str, float]:
+    """The exact return of the greedy policy, and the errors of an agent that has `q_values`."""
+    mdp, oracle = problem.mdp, problem.oracle
+    if mdp is None or oracle is None:
+        return {}
+    columns = oracle.returns(greedy_policy(agent, problem))
+    columns = {"returns_exact": columns.pop("returns")} | columns
+    if hasattr(agent, "q_values"):
+        q = real_array("q_values", _in_every_state(agent.q_values, mdp), mdp.allowed.shape)
+        with np.errstate(over="ignore", invalid="ignore"):
+            columns |= oracle.errors(q)
+    return columns
+
+
+def greedy_policy(agent: Agent, problem: Problem) -> Array:
+    """What the agent does in each state of the problem's MDP, (S, A)."""
+    mdp = cast(MDP, problem.mdp)
+    policy = np.zeros(mdp.allowed.shape)
+    for states, observations in _batches(mdp):
+        allowed = mdp.allowed[states] if problem.forbids else None
+        policy[states, choose_actions(agent, problem, observations, allowed, greedy=True)] = 1
+    return policy
+
+
+def value_errors(
+    values: Callable[[Array], Array], mdp: MDP, exact: Array, states: Array
+) -> dict[str, float]:
+    """V - `exact` at these states, repeats and all, and at every reachable one."""
+    error = _in_every_state(values, mdp) - exact
+    return {
+        "v_error_max": np.abs(error[states]).max(),
+        "v_error_rms": np.square(error[states]).mean() ** 0.5,
+        "v_bias": error[states].mean(),
+        "v_error_rms_all": np.square(error[mdp.reachable]).mean() ** 0.5,
+    }
+
+
+def _in_every_state(function: Callable[[Array], Array], mdp: MDP) -> Array:
+    return np.concatenate([function(observations) for _, observations in _batches(mdp)])
+
+
+def _batches(mdp: MDP) -> Iterator[tuple[Array, Array]]:
+    """All the states, and their observations."""
+    for first in range(0, mdp.num_states, _STATES_AT_ONCE):
+        states = np.arange(first, min(first + _STATES_AT_ONCE, mdp.num_states))
+        yield states, states.copy() if mdp.features is None else mdp.features[states]

@@ -1,1 +1,0 @@
-"""What agents remember of their steps, and whether it fits in memory."""

@@ -1,1 +1,0 @@
-"""The one loop that trains an agent, and all that watches it."""
