@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from fqi.analysis.loading import load_results
+from fqi.analysis.folders import load_results
 from fqi.dp import (
     Adversary,
     NotConvergedError,

@@ -4,13 +4,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fqi.analysis.aggregates import Average, aggregate, paired_differences
-    from fqi.analysis.comparisons import plot_comparison
-    from fqi.analysis.curves import plot_curves, plot_error_split
     from fqi.analysis.heatmaps import animate_grid, draw_grid, plot_grid
+    from fqi.analysis.pairing import paired_differences
     from fqi.analysis.panels import draw_panels
+    from fqi.analysis.plots import plot_comparison, plot_curves, plot_error_split, plot_scatter
     from fqi.analysis.saving import write_figure
-    from fqi.analysis.scatter import plot_scatter
+    from fqi.analysis.statistics import Average, aggregate
 
 __all__ = [
     "Average",
@@ -27,7 +26,7 @@ __all__ = [
     "write_figure",
 ]
 
-_MODULES = ("aggregates", "saving", "curves", "comparisons", "scatter", "panels", "heatmaps")
+_MODULES = ("statistics", "pairing", "saving", "plots", "panels", "heatmaps")
 
 
 def __getattr__(name: str) -> Any:

@@ -7,16 +7,16 @@ does a setting that one of them never reads, such as the number of samples with 
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass, fields
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from fqi.analysis.columns import setting_names
-from fqi.analysis.finding import UNKNOWN
-from fqi.analysis.grouping import Grouping
+from fqi.analysis.folders import UNKNOWN
+from fqi.analysis.groups import Grouping, Names, as_text, check_name, group_runs, setting_names
+from fqi.analysis.statistics import MEAN, Average, estimate_runs, final_values, keys_as_given
 from fqi.fitted.catalog import DATA, DATA_SETTINGS
 from fqi.run_folder import CUT_SHORT, DAMAGED
 
@@ -167,3 +167,70 @@ def describe_left_out(left_out: Mapping[str, str]) -> str:
             clause += f" and {len(runs) - _MAX_NAMED:,} more"
         clauses.append(clause)
     return "; ".join(clauses)
+
+
+def paired_differences(
+    results: pd.DataFrame, y: str, *, by: Names, baseline: object, average: Average = MEAN
+) -> pd.DataFrame:
+    """The final `y` at each value of `by`, minus that at `baseline`.
+
+    For several settings in `by`, `baseline` lists a value of each. A pair is two runs that agree
+    in environment, seed and every other setting that the user chose. `unpaired` counts the runs of
+    either side that are in no pair, and `left_out` names them, with the reason.
+    """
+    grouping = group_runs(results, by, average.pool)
+    runs, further = grouping.runs, grouping.further
+    is_base = _at_baseline(grouping, baseline)
+    finals, settings = final_values(results, y, average.last), keys_as_given(results, grouping)
+    same = _to_agree_on(grouping)
+    matcher = Matcher.on(grouping, same, unread_settings(results, grouping, same, is_base))
+    cell = runs.groupby(same).ngroup()
+
+    groups = [group for _, group in grouping.only(~is_base).split(grouping.keys)]
+    base = runs.index[is_base]
+    found = [pair_runs(matcher, group.runs.index, base, finals, runs.status) for group in groups]
+    # A baseline's run is missed by the rows with its further settings; if there are none, by all.
+    kind = runs.groupby(further).ngroup() if further else pd.Series(0, runs.index)
+    has_a_row = kind.isin(kind[~is_base]) | runs.index.isin(
+        set().union(*(x.partners for x in found))
+    )
+    rows: list[dict[str, Any]] = []
+    for group, pairs in zip(groups, found, strict=True):
+        names = group.runs.index
+        compared = runs.index.isin([*names, *pairs.partners])
+        expected = compared | (is_base & (kind.eq(kind[names[0]]) | ~has_a_row))
+        left_out = {run: why for run, why in pairs.left_out.items() if expected[run]}
+        rows.append(
+            settings.loc[names[0]].to_dict()
+            | asdict(estimate_runs(group, pairs.gains, average))
+            | {"pairs": cell[pairs.gains.index].nunique(), "unpaired": len(left_out)}
+            | grouping.only(compared).mishaps()
+            | {"left_out": describe_left_out(left_out)}
+        )
+    return pd.DataFrame(rows)
+
+
+def _at_baseline(grouping: Grouping, baseline: object) -> pd.Series:
+    """Whether each run has the baseline's values of the named settings."""
+    runs, by = grouping.runs, grouping.named
+    values = baseline if isinstance(baseline, list | tuple) else [baseline]
+    if not by or len(values) != len(by):
+        raise ValueError(f"baseline must have a value for each of by={by}, not {baseline!r}")
+    labels = list(map(as_text, values))
+    for name, label in zip(by, labels, strict=True):
+        check_name(f"value of {name}", label, set(runs[name]))
+    is_base = (runs[by] == labels).all(axis=1)
+    words = " and ".join(f"{name} {label}" for name, label in zip(by, labels, strict=True))
+    if is_base.all() or not is_base.any():
+        count = "every" if is_base.all() else "no"
+        raise ValueError(f"{count} run has {words}, so there is nothing to compare")
+    return is_base
+
+
+def _to_agree_on(grouping: Grouping) -> list[str]:
+    """Agents, and a column that the caller derived, bring settings of their own with them."""
+    by = grouping.named
+    others = grouping.varying() if set(by) <= set(grouping.settings) else []
+    pooled = [x for x in grouping.pooled if "agent" not in by or grouping.runs[x].ne("").all()]
+    same = ["env", "seed", *grouping.further, *pooled, *others]
+    return [name for name in dict.fromkeys(same) if name not in by] or ["agent"]

@@ -12,12 +12,27 @@ from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.lines import Line2D
 
 from fqi.analysis import style
-from fqi.analysis.aggregates import MEAN, Average
-from fqi.analysis.columns import check_name, default_y, has_values, numbers, setting_names
-from fqi.analysis.comparisons import Comparison
-from fqi.analysis.curves import Curves, check_error_split, draw_error_split, error_handles
-from fqi.analysis.grouping import MAX_ENVS_APART, Grouping, Names, as_list, group_runs
-from fqi.analysis.scatter import Scatter
+from fqi.analysis.groups import (
+    MAX_ENVS_APART,
+    Grouping,
+    Names,
+    as_list,
+    check_name,
+    default_y,
+    group_runs,
+    has_values,
+    numbers,
+    setting_names,
+)
+from fqi.analysis.plots import (
+    Comparison,
+    Curves,
+    Scatter,
+    check_error_split,
+    draw_error_split,
+    error_handles,
+)
+from fqi.analysis.statistics import MEAN, Average
 
 KINDS = ("curves", "comparison", "scatter", "error_split")
 

@@ -1,4 +1,9 @@
-"""Aggregates over runs, with bootstrap intervals stratified by environment.
+"""From a value per run to estimates per group of runs, and to paired differences.
+
+Runs that share an environment and a seed start from the same random numbers. Where they are pooled,
+their mean is one value, so that an interval never counts them as independent.
+
+Aggregates over runs, with bootstrap intervals stratified by environment.
 
 Runs are resampled within each stratum, as in Agarwal et al. (2021), so an interval says what other
 seeds would give on these environments, not what other environments would. With few seeds the plain
@@ -9,14 +14,84 @@ A mean needs no bootstrap over many strata, where it is as good as normal, nor o
 where that interval always is the wider.
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+import pandas as pd
+from numpy.typing import ArrayLike
 
-Floats = NDArray[np.float64]
+from fqi.analysis.groups import Floats, Grouping, Names, as_text, check_name, group_runs, numbers
+from fqi.checks import COUNT
+from fqi.run_folder import CUT_SHORT
+
+
+@dataclass(frozen=True, kw_only=True)
+class Average:
+    """How runs are summed up.
+
+    `statistic` is "mean" or "iqm". `pool` names the settings whose values are averaged and not told
+    apart. A run's final value is the mean of the `last` so many that it logged.
+    """
+
+    statistic: str = "mean"
+    pool: Names = ()
+    last: int = 1
+
+    def __post_init__(self) -> None:
+        check_name("statistic", self.statistic, ("mean", "iqm"))
+        object.__setattr__(self, "last", COUNT.integer("last", self.last))
+
+
+MEAN = Average()
+
+
+def aggregate(
+    results: pd.DataFrame, y: str, *, by: Names = (), average: Average = MEAN
+) -> pd.DataFrame:
+    """The final `y` of each group: its settings, value, low, high, and counts of its runs."""
+    grouping = group_runs(results, by, average.pool)
+    finals, settings = final_values(results, y, average.last), keys_as_given(results, grouping)
+    rows = [
+        settings.loc[group.runs.index[0]].to_dict()
+        | asdict(estimate_runs(group, finals, average))
+        | {"runs": len(group.runs), "no_value": int(finals[group.runs.index].isna().sum())}
+        | group.mishaps()
+        for _, group in grouping.split(grouping.keys)
+    ]
+    return pd.DataFrame(rows)
+
+
+def final_values(results: pd.DataFrame, column: str, last: int = 1) -> pd.Series:
+    """The mean of each run's last finite values, so that one that diverged still counts.
+
+    A run that failed or is unfinished has no final value: its last rows are from somewhere else.
+    """
+    values = numbers(results, column).to_numpy()
+    ended = ~results.status.isin(CUT_SHORT).to_numpy()
+    logged = pd.Series(values, results.run.to_numpy())[ended]
+    tails = logged.dropna().groupby(level=0, sort=False).tail(last)
+    return tails.groupby(level=0, sort=False).mean().reindex(results.run.unique())
+
+
+def estimate_runs(group: Grouping, values: pd.Series, average: Average) -> Estimate:
+    """The statistic of a group's runs, given a value for each run by its name."""
+    given = values.reindex(group.runs.index).dropna()
+    return estimate(*group.by_block(given.to_dict()), average.statistic)
+
+
+def keys_as_given(results: pd.DataFrame, grouping: Grouping) -> pd.DataFrame:
+    """The keys of each run, with numbers as numbers."""
+    first = results[~results.run.duplicated()].set_index("run")
+    keys = grouping.runs[grouping.keys].astype(object)
+    for name in first.select_dtypes(["number", "bool"]):
+        if name in keys:
+            keys[name] = keys[name].mask(keys[name] == first[name].map(as_text), first[name])
+    return keys
+
 
 # Up to this many values in one stratum, a curve's band is their range: an interval would hide it.
 MAX_VALUES_FOR_RANGE = 4
@@ -35,9 +110,6 @@ def _interquartile_mean(*samples: Floats, axis: int = -1) -> Floats:
     values = np.sort(np.concatenate(samples, axis))
     cut = values.shape[-1] // 4
     return _mean(values[..., cut : values.shape[-1] - cut])
-
-
-STATISTICS: dict[str, Callable[..., Floats]] = {"mean": _mean, "iqm": _interquartile_mean}
 
 
 @dataclass(frozen=True)
@@ -99,3 +171,6 @@ def _estimate(
     reach = t * found.standard_error / np.sqrt(shrinkage)
     low, high = found.confidence_interval
     return centre, np.minimum(low, centre - reach), np.maximum(high, centre + reach)
+
+
+STATISTICS: dict[str, Callable[..., Floats]] = {"mean": _mean, "iqm": _interquartile_mean}

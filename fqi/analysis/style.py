@@ -1,4 +1,7 @@
-"""How every figure looks: its colours and axes, and the place of its legend and its note."""
+"""How every figure looks: its colours and axes, and the place of its legend and its note.
+
+The note under a panel: what was averaged, how many runs, and what could mislead.
+"""
 
 import itertools
 import math
@@ -9,14 +12,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.transforms import ScaledTranslation
 from matplotlib.typing import LineStyleType
 from numpy.typing import ArrayLike
 
-from fqi.analysis.columns import title
-from fqi.analysis.grouping import Grouping
+from fqi.analysis.groups import Grouping, title
+from fqi.analysis.statistics import MAX_VALUES_FOR_RANGE, Average
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -164,3 +168,61 @@ def _wrapped(clauses: Sequence[str], letters: int) -> str:
     """Lines break between the clauses, and within one only if it is too long."""
     whole = [x.replace(" ", "\N{NO-BREAK SPACE}") if len(x) < letters else x for x in clauses]
     return textwrap.fill("; ".join(whole), letters).replace("\N{NO-BREAK SPACE}", " ")
+
+
+_MAX_LISTED = 4
+
+
+def describe_final(results: pd.DataFrame, last: int) -> list[str]:
+    """The clause that says what a run's final value is, unless each run has only one row."""
+    if results.run.is_unique:
+        return []
+    return ["last row" if last == 1 else f"last {last} rows"]
+
+
+def count_runs(grouping: Grouping, has_value: pd.Series) -> list[str]:
+    """The clauses of a note that account for every run."""
+    runs = grouping.runs
+    envs, missing = runs.env.nunique(), int((~has_value[runs.index]).sum())
+    clauses = [f"{len(runs):,} run" + "s" * (len(runs) > 1) + f" on {envs} envs" * (envs > 1)]
+    if mishaps := [f"{count} {status}" for status, count in grouping.mishaps().items() if count]:
+        clauses.append("†" + ", ".join(mishaps))
+    return clauses + [f"{missing} without a value"] * (missing > 0)
+
+
+def describe_average(
+    grouping: Grouping, average: Average, has_value: pd.Series, *, is_band: bool
+) -> list[str]:
+    """The clauses of a note that say what is averaged, and what could mislead."""
+    runs, keys = grouping.runs, [name for name in grouping.keys if name != "env"]
+    valued = runs[has_value[runs.index]]
+    cell = [*keys, "env"]
+    seeds = valued.drop_duplicates(list({*cell, "seed"})).groupby(cell).size()
+    name = "mean" if average.statistic == "mean" else "IQM"
+    apart = "env" in grouping.keys or runs.env.nunique() == 1
+    if not (seeds > 1).any():
+        clauses = ["one seed, so no interval"] * len(seeds[:1])
+    elif is_band and apart and seeds.max() <= MAX_VALUES_FOR_RANGE:
+        clauses = [f"{name} and range over seeds"]
+    else:
+        clauses = [f"{name} and 95% interval"]
+    clauses += ["none for a single seed"] * bool(seeds.min() == 1 < seeds.max())
+    clauses += count_runs(grouping, has_value)
+    if pooled := [name for name in grouping.pooled if runs[name].nunique() > 1]:
+        clauses.append(f"pooled over {_listed(pooled)}")
+    mixed = pooled + ["env"] * (not apart)
+    if mixed and keys:
+        # The mean weighs environments equally, so only to the IQM does their share of seeds matter.
+        kept = valued if average.statistic == "iqm" else valued.drop_duplicates([*keys, *mixed])
+        shares = (rows[mixed].value_counts(normalize=True) for _, rows in kept.groupby(keys))
+        mixes = {frozenset(each.items()) for each in shares}
+        clauses += [f"groups differ in their mix of {_listed(mixed)}"] * (len(mixes) > 1)
+    if repeats := runs[cell].assign(twin=grouping.twins).duplicated().sum():
+        clauses.append(f"{repeats} repeat another, and count once")
+    is_derived = set(keys) - {*grouping.settings, "agent"}
+    tied = [name for name in grouping.varying() if name not in (*keys, *pooled)]
+    return clauses + [f"groups also differ in {', '.join(tied)}"] * bool(tied and not is_derived)
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(names) if len(names) <= _MAX_LISTED else f"{len(names)} settings"

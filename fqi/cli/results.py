@@ -16,8 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from fqi import analysis
-from fqi.analysis.finding import Run, find_runs
-from fqi.analysis.loading import read_results, read_settings
+from fqi.analysis.folders import Run, find_runs, read_results, read_settings
 from fqi.analysis.saving import is_our_figure, may_be_our_figure
 from fqi.checks import unknown_name
 from fqi.cli.flags import Parser
@@ -247,8 +246,7 @@ def chosen_runs(flags: argparse.Namespace) -> list[Run]:
 
 
 def _meeting(condition: str, runs: list[Run]) -> list[Run]:
-    from fqi.analysis.columns import check_name
-    from fqi.analysis.grouping import AUTO, label_runs, natural
+    from fqi.analysis.groups import AUTO, check_name, label_runs, natural
 
     name, equals, listed = condition.partition("=")
     if not equals:

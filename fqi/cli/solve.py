@@ -7,7 +7,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 from fqi import dp
-from fqi.analysis import solution_tables as tables
+from fqi.analysis import solutions as tables
 from fqi.analysis.saving import is_our_figure
 from fqi.cli.flags import Parser, add_columns, naming_columns, number
 from fqi.cli.outputs import (
@@ -47,8 +47,8 @@ def main(arguments: Sequence[str]) -> int:
     if flags.out:
         tables.write_table(mdp, solution, flags.out)
     if flags.plot:
-        from fqi.analysis.grid_figure import draw_solution
         from fqi.analysis.saving import write_figure
+        from fqi.analysis.solutions import draw_solution
 
         title = f"{Path(flags.source).name}: {_settings(mdp, flags)}"
         write_figure(draw_solution(mdp, solution, title), flags.plot)

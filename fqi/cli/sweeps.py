@@ -155,10 +155,9 @@ def summary_files(out: Path) -> list[Output]:
 
 def summarise(out: Path, *, overwrite: bool = False) -> None:
     """Sum up every run in the folder, so that a later sweep appears beside the first."""
-    from fqi.analysis.finding import find_runs
+    from fqi.analysis.folders import find_runs
     from fqi.analysis.panels import draw_panels
-    from fqi.analysis.summary import read_scores, write_summary
-    from fqi.analysis.summary_tables import format_summary
+    from fqi.analysis.summary import format_summary, read_scores, write_summary
 
     runs = find_runs(out, nested=False)
     results = read_scores(runs)

@@ -7,9 +7,9 @@ import pytest
 
 import fqi
 from fqi.analysis import Average, aggregate, draw_panels, paired_differences
-from fqi.analysis.finding import find_runs
+from fqi.analysis.folders import find_runs
 from fqi.analysis.report import render_report
-from fqi.analysis.summary_tables import format_summary, summary_tables
+from fqi.analysis.summary import format_summary, summary_tables
 from fqi.cli import main
 
 from folders import note, write_deep, write_run

@@ -3,7 +3,7 @@ import math
 import pandas as pd
 
 import fqi
-from fqi.analysis.summary_tables import format_summary, summary_tables
+from fqi.analysis.summary import format_summary, summary_tables
 from fqi.cli.sweeps import summarise
 
 from folders import write_mixture, write_rllab, write_run

@@ -9,7 +9,7 @@ from matplotlib.quiver import Quiver
 from numpy.testing import assert_allclose, assert_array_equal
 
 import fqi
-from fqi.analysis.grid_figure import draw_solution
+from fqi.analysis.solutions import draw_solution
 from fqi.cli import main
 from fqi.envs.rendering import find_directions
 

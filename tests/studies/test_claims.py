@@ -5,10 +5,8 @@ import pandas as pd
 import pytest
 
 from fqi.analysis.statistics import Estimate
-from fqi.studies import PRESETS, STUDIES, effects
-from fqi.studies.claims import Check
-from fqi.studies.measures import measure
-from fqi.studies.verdicts import judge
+from fqi.studies import PRESETS, STUDIES, claims
+from fqi.studies.claims import Check, judge, measure
 
 PRESET = PRESETS["medium"]
 
@@ -71,7 +69,7 @@ def test_a_run_that_did_not_end_leaves_its_claims_undecided():
     ],
 )
 def test_a_verdict_needs_the_whole_interval(low, high, verdict):
-    check = Check("", effects.mean("x"), above=-0.3, below=0.3)
+    check = Check("", claims.mean("x"), above=-0.3, below=0.3)
     assert check.verdict(Estimate((low + high) / 2, low, high)) == verdict
 
 
@@ -80,16 +78,16 @@ def test_effects_are_paired_within_an_environment_and_a_seed():
     runs = runs.to_frame(index=False)
     runs["y"] = 1000 * runs.seed + (runs.env == "a") * 99 + 0.5 * np.log2(runs.n)
     for effect, expected in (
-        (effects.slope("y", "n"), 0.5),
-        (effects.difference("y", "n", 8, 2), 1),
-        (effects.correlation("y", "n"), 1),
+        (claims.slope("y", "n"), 0.5),
+        (claims.difference("y", "n", 8, 2), 1),
+        (claims.correlation("y", "n"), 1),
     ):
         found = effect(runs)
         assert [found.low, found.value, found.high] == pytest.approx([expected] * 3)
 
 
 def test_no_divergence_in_a_few_runs_proves_little():
-    found = effects.share("status", ["diverged"])(pd.DataFrame({"status": ["finished"] * 10}))
+    found = claims.share("status", ["diverged"])(pd.DataFrame({"status": ["finished"] * 10}))
     assert (found.value, found.high) == (0, pytest.approx(1 - 0.025**0.1))
 
 

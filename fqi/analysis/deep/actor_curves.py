@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from fqi.analysis import style
-from fqi.analysis.grouping import group_runs, label_runs
+from fqi.analysis.groups import group_runs, label_runs
 
 _PANEL_INCHES = 2.6, 2.0
 _TITLES = {

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from matplotlib.axes import Axes
 
-from fqi.analysis.columns import title
+from fqi.analysis.groups import title
 
 
 def relabel_steps(axes: Axes, agents: Iterable[str]) -> None:
