@@ -1,5 +1,8 @@
 """The compiled kernels. Importing them checks that they were built from the source beside them.
 
+The Cython modules in this folder are what Python calls. Their C++ is in three folders: dp/ has the
+backups and the solver, network/ has the fused network, and runtime/ has what both stand on.
+
 Nothing here validates the *values* in its arguments: fqi.mdp and fqi.dp do that.
 """
 

@@ -5,7 +5,7 @@ from libc.stdint cimport int32_t, int64_t, uint8_t
 from fqi._core.simd cimport active_path, signal_raised
 
 
-cdef extern from "dp.hpp" namespace "fqi" nogil:
+cdef extern from "dp/dp.hpp" namespace "fqi" nogil:
     ctypedef int (*SignalCheck)() noexcept nogil
 
     cdef cppclass Transitions:
@@ -42,7 +42,7 @@ cdef extern from "dp.hpp" namespace "fqi" nogil:
     ) except +
 
 
-cdef extern from "solver.hpp" namespace "fqi" nogil:
+cdef extern from "dp/solver.hpp" namespace "fqi" nogil:
     cdef struct Problem:
         const double* reward
         const double* policy
@@ -69,7 +69,7 @@ cdef extern from "solver.hpp" namespace "fqi" nogil:
         double reward_size
         Residual back_up() except +
         void accept()
-        int64_t count_rivals(double) except +
+        int64_t count_candidates(double) except +
         Evaluated evaluate(const Evaluation&, SignalCheck) except +
         void recentre() except +
         void finish(double*, double*, double*) except +
@@ -231,10 +231,10 @@ cdef class Values:
     def accept(self):
         self.solver.accept()
 
-    def count_rivals(self, double margin):
+    def count_candidates(self, double margin):
         cdef int64_t count
         with nogil:
-            count = self.solver.count_rivals(margin)
+            count = self.solver.count_candidates(margin)
         return count
 
     def evaluate(self, *, double floor, double margin, int64_t max_sweeps, double stop_below):

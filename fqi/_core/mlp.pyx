@@ -6,7 +6,7 @@ from libcpp.vector cimport vector
 from fqi._core.simd cimport active_path, signal_raised
 
 
-cdef extern from "mlp.hpp" namespace "fqi" nogil:
+cdef extern from "network/mlp.hpp" namespace "fqi" nogil:
     ctypedef int (*SignalCheck)() noexcept nogil
 
     cdef cppclass Network:

@@ -3,7 +3,7 @@
 cdef extern from "Python.h":
     int PyErr_CheckSignals()
 
-cdef extern from "runtime.hpp":
+cdef extern from "runtime/runtime.hpp":
     int widest_path "fqi::widest_path"()
     const char* FQI_SOURCE_DIGEST
 

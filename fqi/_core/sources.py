@@ -5,10 +5,10 @@ from pathlib import Path
 
 
 def kernel_sources(folder: Path) -> list[Path]:
-    """The Cython and C++ files in `folder`, without editors' hidden lock and backup files."""
+    """The Cython and C++ files under `folder`, without editors' hidden lock and backup files."""
     return sorted(
         path
-        for path in folder.iterdir()
+        for path in folder.rglob("*")
         if path.suffix in {".pyx", ".pxd", ".hpp"} and not path.name.startswith(".")
     )
 

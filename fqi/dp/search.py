@@ -18,9 +18,9 @@ from fqi.mdp import MDP, Table
 _FAST = 0.8  # what a backup may leave of the residual's span
 _FIRST_SWEEPS, _MOST_SWEEPS = 8, 512  # of a round
 _FIRST_REDUCTION = 0.25  # of that span, which a round's sweeps aim for
-_RIVAL_MARGIN = 0.7  # as a share of that span
-_RIVAL_SHARE = 0.25  # of the actions that the policy leaves out; more would cost too much
-_RIVAL_SWEEPS = 8  # times as many, since they improve the policy too
+_CANDIDATE_MARGIN = 0.7  # as a share of that span
+_CANDIDATE_SHARE = 0.25  # of the actions that the policy leaves out; more would cost too much
+_CANDIDATE_SWEEPS = 8  # times as many, since they improve the policy too
 _STALLED_ROUNDS = 8
 
 
@@ -42,7 +42,7 @@ class Search:
         self._improves = policy is None
         self._shares_ties = self._improves and not ent_wt
         # On diagonals a whole backup costs less than picking single actions out.
-        self._has_rivals = self._shares_ties and mdp._dynamics.layout == "csr"
+        self._has_candidates = self._shares_ties and mdp._dynamics.layout == "csr"
         self._sweeps, self._reduction = _FIRST_SWEEPS, _FIRST_REDUCTION
         self._value_error = self._error_bound = math.inf
         self._base = self._size = 0.0  # of the values that were taken out, and of all of them
@@ -121,7 +121,7 @@ class Search:
         """Plain backups, while the policy is in flux and they shrink the span fast."""
         backup, before = self._back_up(), math.inf
         while self._improves and not self._over() and self._enough() < backup.span < _FAST * before:
-            if self._rivals_are_few(backup):
+            if self._candidates_are_few(backup):
                 break
             self.values.accept()
             backup, before = self._back_up(), backup.span
@@ -133,8 +133,8 @@ class Search:
         if not left:
             self.values.accept()
             return backup.residual
-        if self._rivals_are_few(backup):
-            margin, sweeps = _RIVAL_MARGIN * backup.span, _RIVAL_SWEEPS * self._sweeps
+        if self._candidates_are_few(backup):
+            margin, sweeps = _CANDIDATE_MARGIN * backup.span, _CANDIDATE_SWEEPS * self._sweeps
         else:
             margin, sweeps, enough = 0, self._sweeps, max(enough, self._reduction * backup.span)
         taken, change = self.values.evaluate(
@@ -146,9 +146,12 @@ class Search:
         self._count(taken)
         return change
 
-    def _rivals_are_few(self, backup: Backup) -> bool:
-        most = _RIVAL_SHARE * self._mdp.num_states * (self._mdp.num_actions - 1)
-        return self._has_rivals and self.values.count_rivals(_RIVAL_MARGIN * backup.span) <= most
+    def _candidates_are_few(self, backup: Backup) -> bool:
+        most = _CANDIDATE_SHARE * self._mdp.num_states * (self._mdp.num_actions - 1)
+        return (
+            self._has_candidates
+            and self.values.count_candidates(_CANDIDATE_MARGIN * backup.span) <= most
+        )
 
     def _adapt(self, *, settled: bool) -> None:
         """Evaluate further while the backups find little that the sweeps had not."""

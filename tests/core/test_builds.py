@@ -44,7 +44,7 @@ def test_an_unbuilt_checkout_says_how_to_build(checkout):
 
 def test_a_stale_checkout_says_how_to_build(checkout):
     assert python("-c", "import fqi", cwd=checkout).returncode == 0
-    with (checkout / "fqi/_core/vector.hpp").open("a") as header:
+    with (checkout / "fqi/_core/runtime/vector.hpp").open("a") as header:
         header.write("// edited\n")
     error = python("-c", "import fqi", cwd=checkout).stderr
     assert "built from other source" in error

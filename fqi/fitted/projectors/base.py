@@ -33,7 +33,7 @@ class Monitor:
 
     After `min_steps`, the projection stops at a loss of at most `atol`, or at one that changed by
     at most `rtol` of the last. The defaults never stop it. A loss that is not finite always does.
-    Tolerance in _core/mlp.hpp applies the same rule to these fields.
+    Tolerance in _core/network/mlp.hpp applies the same rule to these fields.
     """
 
     atol: float = -math.inf

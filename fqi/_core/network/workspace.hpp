@@ -1,7 +1,7 @@
 // What a thread needs to take a chunk of states forward and back through a network.
 #pragma once
 
-#include "network.hpp"
+#include "network/network.hpp"
 
 namespace fqi {
 

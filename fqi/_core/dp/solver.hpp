@@ -6,8 +6,8 @@
 
 #include <limits>
 
-#include "crew.hpp"
-#include "dp.hpp"
+#include "dp/dp.hpp"
+#include "runtime/thread_pool.hpp"
 
 namespace fqi {
 
@@ -26,7 +26,7 @@ struct Residual {
 
 struct Evaluation {
     double floor;   // V is first moved by floor / (1 - γ)
-    double margin;  // of the rivals; 0 for none
+    double margin;  // of the candidates; 0 for none
     Index max_sweeps;
     double stop_below;  // of a sweep's change
 };
@@ -41,7 +41,7 @@ public:
     // V starts at 0.
     Solver(int path, const Transitions& mdp, const Problem& problem, int threads)
         : path_(path), mdp_(mdp), discount_(problem.discount), ent_wt_(problem.ent_wt),
-          parts_(cut(mdp)), crew_(std::min<Index>(threads, 1 + mdp.work() / THREAD_WORK)),
+          parts_(cut(mdp)), pool_(std::min<Index>(threads, 1 + mdp.work() / THREAD_WORK)),
           reward_(mdp.tiles_size()), q_(mdp.tiles_size()), v_(mdp), backed_up_(mdp), x_(mdp),
           next_(mdp), base_(mdp) {
         if (problem.policy) policy_ = mdp.to_tiles(problem.policy, 0);
@@ -67,11 +67,11 @@ public:
                              back_up(mdp_, {states, reward_.get(), discount_, v, q, values}));
             }
             adjust_values(states);
-            part.extent = FQI_DISPATCH(path_, extent_of_difference(real, values, v));
+            part.interval = FQI_DISPATCH(path_, interval_of_difference(real, values, v));
             part.size = std::max(FQI_DISPATCH(path_, largest_magnitude(states, v)),
                                  FQI_DISPATCH(path_, largest_magnitude(states, values)));
         });
-        const Extent residual = extent();
+        const Interval residual = interval();
         return {residual.low, residual.high, size()};
     }
 
@@ -79,10 +79,10 @@ public:
     void accept() { std::swap(v_, backed_up_), at_zero_ = false; }
 
     // How many actions fell short of their state's best by at most `margin`, in the last backup.
-    Index count_rivals(double margin) {
+    Index count_candidates(double margin) {
         each([&](Part& part) {
             part.count = FQI_DISPATCH(
-                path_, count_rivals(mdp_, part.states, q_.get(), backed_up_.get(), margin));
+                path_, count_candidates(mdp_, part.states, q_.get(), backed_up_.get(), margin));
         });
         Index count = 0;
         for (const Part& part : parts_) count += part.count;
@@ -103,15 +103,15 @@ public:
         while (done.sweeps < how.max_sweeps && !(done.change <= how.stop_below)) {
             const bool measured = ++done.sweeps % period == 0 || done.sweeps == how.max_sweeps;
             const double before = done.change;
-            // A rival that trails by more than a whole sweep's change is unlikely to catch up.
+            // A candidate that trails by more than a whole sweep's change is unlikely to catch up.
             each([&](Part& part) { sweep(part, measured, std::min(how.margin, before)); });
             std::swap(x_, next_);
-            if (measured) done.change = anchored ? extent().size() : extent().span();
+            if (measured) done.change = anchored ? interval().size() : interval().span();
             interrupts.after(mdp_.work() / mdp_.num_actions);
             if (!anchored && before < INFINITY && done.change < FAST * before)
-                hasten(how, done, interrupts);
+                accelerate(how, done, interrupts);
         }
-        const double lasting = anchored ? 0 : discount_ * extent().low;
+        const double lasting = anchored ? 0 : discount_ * interval().low;
         const double shift = (how.floor + lasting) / (1 - discount_);
         each([&](Part& part) {
             double *v = v_.get(), *x = x_.get();
@@ -166,7 +166,7 @@ private:
     struct Part {
         Range states;
         Chain chain;
-        Extent extent;
+        Interval interval;
         double size;
         Index count;
     };
@@ -175,11 +175,11 @@ private:
     const Transitions& mdp_;
     const double discount_, ent_wt_;
     std::vector<Part> parts_;
-    Crew crew_;
+    ThreadPool pool_;
     Buffer<double> reward_, q_, policy_;  // tiles
     StateVector v_, backed_up_, x_, next_, base_;
     bool at_zero_ = true;
-    bool may_hasten_ = !mdp_.diagonal() && Index(parts_.size()) >= GROUPS;
+    bool may_accelerate_ = !mdp_.diagonal() && Index(parts_.size()) >= GROUPS;
 
     static std::vector<Part> cut(const Transitions& mdp) {
         std::vector<Part> parts;
@@ -196,12 +196,12 @@ private:
 
     template <class Task>
     void each(const Task& task) {
-        crew_.share(parts_.size(), [&](Index i, Index) { task(parts_[i]); });
+        pool_.for_each(parts_.size(), [&](Index i, Index) { task(parts_[i]); });
     }
 
-    Extent extent() const {
-        Extent all;
-        for (const Part& part : parts_) all.include(part.extent);
+    Interval interval() const {
+        Interval all;
+        for (const Part& part : parts_) all.include(part.interval);
         return all;
     }
 
@@ -242,9 +242,9 @@ private:
     bool follow_policy(const Evaluation& how) {
         double *b = backed_up_.get(), *v = v_.get();
         each([&](Part& part) {
-            part.chain.rivals.clear();
+            part.chain.candidates.clear();
             if (how.margin > 0)
-                FQI_DISPATCH(path_, list_rivals(mdp_, q_.get(), b, how.margin, part.chain));
+                FQI_DISPATCH(path_, list_candidates(mdp_, q_.get(), b, how.margin, part.chain));
             FQI_DISPATCH(path_, follow(mdp_, policy_tiles(part.states), discount_, part.chain));
         });
         bool anchored = false;
@@ -253,8 +253,9 @@ private:
             const Range states = part.states;
             for (Index s = states.first, end = mdp_.unpadded(states).end; s < end; ++s)
                 b[s] = b[s] - v[s] - how.floor;
-            FQI_DISPATCH(path_, copy_rivals(mdp_, discount_, anchored, part.chain));
-            for (Rival& rival : part.chain.rivals) rival.b = rival.b - v[rival.state] - how.floor;
+            FQI_DISPATCH(path_, copy_candidates(mdp_, discount_, anchored, part.chain));
+            for (Candidate& candidate : part.chain.candidates)
+                candidate.b = candidate.b - v[candidate.state] - how.floor;
             if (anchored) FQI_DISPATCH(path_, remove_self_loops(mdp_, part.chain, b));
             std::copy(b + states.first, b + states.end, x_.get() + states.first);
         });
@@ -265,27 +266,27 @@ private:
         const Range real = mdp_.unpadded(part.states);
         double *x = x_.get(), *next = next_.get();
         FQI_DISPATCH(path_, relax(mdp_, part.chain, backed_up_.get(), x, next));
-        FQI_DISPATCH(path_, try_rivals(part.chain, margin, x, next));
-        if (measured) part.extent = FQI_DISPATCH(path_, extent_of_difference(real, next, x));
+        FQI_DISPATCH(path_, try_candidates(part.chain, margin, x, next));
+        if (measured) part.interval = FQI_DISPATCH(path_, interval_of_difference(real, next, x));
     }
 
     // Gauss-Seidel over a few groups of parts, which saves a quarter of the sweeps on a chain that
     // mixes fast. It would spoil the constant in x, so that is held still: the sweeps solve
     // x = b + Wx - μ, where μ follows γ times the mean of x. This may diverge on another chain, so
     // the first slow sweep ends it for good. A plain sweep follows, whose bound holds for any x.
-    void hasten(const Evaluation& how, Evaluated& done, Interrupts& interrupts) {
+    void accelerate(const Evaluation& how, Evaluated& done, Interrupts& interrupts) {
         const Index count = parts_.size();
-        const auto pays = [&] {
-            return may_hasten_ && done.change > 2 * how.stop_below &&
+        const auto is_worthwhile = [&] {
+            return may_accelerate_ && done.change > 2 * how.stop_below &&
                    done.sweeps + 1 < how.max_sweeps;
         };
         double *x = x_.get(), *next = next_.get();
-        double mu = discount_ * (extent().low + extent().high) / 2;
-        while (pays()) {
-            Extent change;
+        double mu = discount_ * (interval().low + interval().high) / 2;
+        while (is_worthwhile()) {
+            Interval change;
             for (Index group = 0; group < GROUPS; ++group) {
                 const Index first = count * group / GROUPS, end = count * (group + 1) / GROUPS;
-                crew_.share(end - first, [&](Index i, Index) {
+                pool_.for_each(end - first, [&](Index i, Index) {
                     sweep(parts_[first + i], false, std::min(how.margin, done.change));
                 });
                 double total = 0;
@@ -293,7 +294,7 @@ private:
                     total += FQI_DISPATCH(path_, adopt(mdp_, part->chain, next, mu, x, change));
                 mu += discount_ * total / mdp_.num_states;
             }
-            may_hasten_ = change.span() < FAST * done.change;
+            may_accelerate_ = change.span() < FAST * done.change;
             // Never low enough to end the evaluation without the plain sweep.
             done = {done.sweeps + 1, std::max(change.span(), 2 * how.stop_below)};
             interrupts.after(mdp_.work() / mdp_.num_actions);

@@ -1,4 +1,4 @@
-// Soft Q-iteration on tiles. Compiled once per path: see each_path.hpp.
+// Soft Q-iteration on tiles. Compiled once per path: see dispatch.hpp.
 //
 //   V(s) = α log Σ_a exp(Q(s,a) / α), or max_a Q(s,a) at α = 0
 //   Q(s,a) ← r(s,a) + γ Σ_s' P(s'|s,a) V(s')

@@ -1,4 +1,4 @@
-// Vectors of VECTOR_BYTES bytes, with exp and log. Compiled once per path: see each_path.hpp.
+// Vectors of VECTOR_BYTES bytes, with exp and log. Compiled once per path: see dispatch.hpp.
 
 #define FQI_INLINE static inline __attribute__((always_inline))
 

@@ -1,7 +1,7 @@
 // Compiles the file named by FQI_KERNELS once per instruction set, each in a namespace of its own.
 // FQI_DISPATCH(path, call) then makes the call in the right one. Only the code between the pragmas
 // uses the wider instructions, so the extension loads on any CPU.
-#include "runtime.hpp"
+#include "runtime/runtime.hpp"
 
 namespace fqi::baseline {  // SSE2 or NEON
 constexpr int VECTOR_BYTES = 16, VECTOR_REGISTERS = 16;

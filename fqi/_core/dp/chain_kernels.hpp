@@ -1,4 +1,4 @@
-// Sweeps of x ← b + Wx over a policy's chain W. Compiled once per path: see each_path.hpp.
+// Sweeps of x ← b + Wx over a policy's chain W. Compiled once per path: see dispatch.hpp.
 
 // v(s) = Σ_a π(a|s) Q(s,a), where Q may be -inf if π is 0.
 inline void policy_values(const Transitions& mdp, Range states, const double* policy,
@@ -186,11 +186,11 @@ inline void relax(const Transitions& mdp, const Chain& chain, const double* b, c
 
 // Moves x to next - shift, and further where a state loops back on itself, as solving for it would.
 // But at most twice as far: more would magnify the error in the shift.
-// Includes the moves in `extent`, and returns their sum.
+// Includes the moves in `interval`, and returns their sum.
 inline double adopt(const Transitions& mdp, const Chain& chain, const double* next, double shift,
-                    double* x, Extent& extent) {
+                    double* x, Interval& interval) {
     const Range states = mdp.unpadded(chain.states);
-    Doubles low = splat(extent.low), high = splat(extent.high), sum = {};
+    Doubles low = splat(interval.low), high = splat(interval.high), sum = {};
     Doubles index = {};
     for (int lane = 0; lane < DOUBLE_LANES; ++lane) index[lane] = lane;
     for (Index s = states.first; s < states.end; s += DOUBLE_LANES) {
@@ -200,7 +200,7 @@ inline double adopt(const Transitions& mdp, const Chain& chain, const double* ne
         store(x + s, load(x + s) + move);
         low = smaller(move, low), high = larger(move, high), sum += move;
     }
-    extent = {-largest_lane(-low), largest_lane(high)};
+    interval = {-largest_lane(-low), largest_lane(high)};
     double total = 0;
     for (int lane = 0; lane < DOUBLE_LANES; ++lane) total += sum[lane];
     return total;

@@ -6,12 +6,12 @@
 
 #include <numeric>
 
-#include "crew.hpp"
-#include "selection.hpp"
-#include "workspace.hpp"
+#include "network/selection.hpp"
+#include "network/workspace.hpp"
+#include "runtime/thread_pool.hpp"
 
-#define FQI_KERNELS "mlp_kernels.hpp"
-#include "each_path.hpp"
+#define FQI_KERNELS "network/mlp_kernels.hpp"
+#include "runtime/dispatch.hpp"
 #undef FQI_KERNELS
 
 namespace fqi {
@@ -47,10 +47,10 @@ public:
         const FlushDenormals flush;
         Interrupts interrupts(raised);
         double spread = draws ? 0 : selection_.take(batch, nullptr, count);
-        Crew crew(threads_for(draws ? count : selection_.states.size()));
+        ThreadPool pool(threads_for(draws ? count : selection_.states.size()));
         for (Index i = 0; i < max_steps; ++i) {
             if (draws) spread = selection_.take(batch, draws + i * count, count);
-            if (rule.stops_at(spread + step(crew))) return true;
+            if (rule.stops_at(spread + step(pool))) return true;
             interrupts.after(net.size + net.shared_size * selection_.states.size());
         }
         return false;
@@ -59,8 +59,8 @@ public:
     // Writes a layer's output on every state.
     void evaluate(Index layer, double* out) {
         selection_.take_all();
-        Crew crew(threads_for(selection_.states.size()));
-        each_pass(crew, [&](Index, Range rows, Workspace& work) {
+        ThreadPool pool(threads_for(selection_.states.size()));
+        each_pass(pool, [&](Index, Range rows, Workspace& work) {
             FQI_DISPATCH(net.path, evaluate(net, selection_, rows, work, layer, out));
         });
     }
@@ -91,11 +91,11 @@ private:
 
     // Calls task(pass, its rows, a workspace) for each pass.
     template <class Task>
-    void each_pass(Crew& crew, const Task& task) {
+    void each_pass(ThreadPool& pool, const Task& task) {
         FQI_DISPATCH(net.path, transpose_weights(net));
         const Index rows = selection_.states.size(), count = count_passes(rows);
-        while (Index(workspaces_.size()) < crew.size()) workspaces_.emplace_back(net);
-        crew.share(count, [&](Index i, Index thread) {
+        while (Index(workspaces_.size()) < pool.size()) workspaces_.emplace_back(net);
+        pool.for_each(count, [&](Index i, Index thread) {
             task(i, Range{rows * i / count, rows * (i + 1) / count}, workspaces_[thread]);
         });
     }
@@ -112,19 +112,19 @@ private:
     }
 
     // Returns the loss before the step.
-    double step(Crew& crew) {
+    double step(ThreadPool& pool) {
         const Index count = count_passes(selection_.states.size());
         while (Index(gradients_.size()) < count)
             gradients_.emplace_back(gradients_.empty() ? net.size : net.shared_size);
         const Buffer<float>& whole = gradients_[0];
         double losses[MAX_PASSES];
-        each_pass(crew, [&](Index i, Range rows, Workspace& work) {
+        each_pass(pool, [&](Index i, Range rows, Workspace& work) {
             losses[i] = FQI_DISPATCH(
                 net.path, differentiate(net, selection_, rows, work, gradients_[i], whole));
             fold(i, count);
         });
         ++net.updates;
-        crew.share((net.size + SLICE - 1) / SLICE, [&](Index slice, Index) {
+        pool.for_each((net.size + SLICE - 1) / SLICE, [&](Index slice, Index) {
             const Index first = slice * SLICE, end = std::min(first + SLICE, net.size);
             const Index shared = std::min(end, net.shared_size) - first;
             if (count > 1 && shared > 0)

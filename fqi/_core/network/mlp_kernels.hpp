@@ -1,8 +1,8 @@
 // Forward, backward and update of a Network under the loss Σ w (Q - Y)².
-// Compiled once per path: see each_path.hpp.
-#include "vector.hpp"
-#include "matmul_kernels.hpp"
-#include "pattern_kernels.hpp"
+// Compiled once per path: see dispatch.hpp.
+#include "runtime/vector.hpp"
+#include "network/matmul_kernels.hpp"
+#include "network/pattern_kernels.hpp"
 
 // Rows [first, first + count) of the selection, on their way through the network.
 struct Chunk {

@@ -3,21 +3,21 @@
 
 #include <numeric>
 
-#include "transitions.hpp"
+#include "dp/transitions.hpp"
 
 namespace fqi {
 
 // The least and the greatest of some numbers.
-struct Extent {
+struct Interval {
     double low = INFINITY, high = -INFINITY;
 
-    void include(Extent more) { low = std::min(low, more.low), high = std::max(high, more.high); }
+    void include(Interval more) { low = std::min(low, more.low), high = std::max(high, more.high); }
     double span() const { return high - low; }
     double size() const { return std::max(high, -low); }
 };
 
 // An action that is nearly as good as the policy's, and is tried beside it.
-struct Rival {
+struct Candidate {
     std::int32_t state, length;
     Index first;  // of its row: in the MDP, and then in the chain's copy
     double b;     // its Q - V
@@ -42,9 +42,9 @@ struct Chain {
     std::vector<Index> slice_start;
     std::vector<Entry> overflow;
     std::vector<double> stay;  // W(s,s)
-    std::vector<Rival> rivals;
-    std::vector<double> rival_weight, earned;
-    std::vector<std::int32_t> rival_successor;
+    std::vector<Candidate> candidates;
+    std::vector<double> candidate_weight, earned;
+    std::vector<std::int32_t> candidate_successor;
     bool anchored = false;  // some state may end the episode, or is never left
 
     // Makes empty slices for rows of these lengths. Padding at most doubles a slice.

@@ -1,4 +1,4 @@
-// The visitation of a policy, on tiles. Compiled once per path: see each_path.hpp.
+// The visitation of a policy, on tiles. Compiled once per path: see dispatch.hpp.
 //
 //   d_0 = initial,  d_{t+1}(s') = Σ_{s,a} d_t(s) π(a|s) P(s'|s,a)
 //   d(s,a) = π(a|s) Σ_{t<H} c^t d_t(s) / Σ_{t<H} c^t,  with c the episode's discount

@@ -1,4 +1,4 @@
-// Finding a matrix's nonzero entries, and transposing. Compiled once per path: see each_path.hpp.
+// Finding a matrix's nonzero entries, and transposing. Compiled once per path: see dispatch.hpp.
 
 typedef std::uint32_t HalfWords __attribute__((vector_size(VECTOR_BYTES)));
 

@@ -1,7 +1,7 @@
 // The states that a step works on, a row each, with their features, targets and weights.
 #pragma once
 
-#include "network.hpp"
+#include "network/network.hpp"
 
 namespace fqi {
 

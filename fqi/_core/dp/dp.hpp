@@ -1,9 +1,9 @@
 // Dynamic programming on row-major (S, A) tables: the entry points that dp.pyx calls.
 #pragma once
 
-#include "chain.hpp"
-#include "crew.hpp"
-#include "transitions.hpp"
+#include "dp/chain.hpp"
+#include "dp/transitions.hpp"
+#include "runtime/thread_pool.hpp"
 
 namespace fqi {
 
@@ -27,8 +27,8 @@ struct Episode {
 
 }  // namespace fqi
 
-#define FQI_KERNELS "dp_kernels.hpp"
-#include "each_path.hpp"
+#define FQI_KERNELS "dp/dp_kernels.hpp"
+#include "runtime/dispatch.hpp"
 #undef FQI_KERNELS
 
 namespace fqi {
@@ -37,8 +37,8 @@ namespace fqi {
 inline Progress iterate(int path, const Transitions& mdp, const Iteration& how,
                         const double* reward, double* q, Interrupts& interrupts) {
     constexpr Index THREAD_WORK = 1 << 15;  // in a backup, to earn a thread's meeting the others
-    Crew crew(std::clamp<Index>(mdp.work() / THREAD_WORK, 1, how.threads));
-    const Index blocks = mdp.padded_states / BLOCK, count = std::min(crew.size(), blocks);
+    ThreadPool pool(std::clamp<Index>(mdp.work() / THREAD_WORK, 1, how.threads));
+    const Index blocks = mdp.padded_states / BLOCK, count = std::min(pool.size(), blocks);
     const StateVector first(mdp), second(mdp);
     const Buffer<double> sums(mdp.padded_states);
     std::vector<double> changes(count);
@@ -52,7 +52,7 @@ inline Progress iterate(int path, const Transitions& mdp, const Iteration& how,
     Progress progress = {0, INFINITY};
     while (progress.backups < how.max_backups && !(progress.change < how.stop_below)) {
         const bool is_last = ++progress.backups == how.max_backups;
-        crew.share(count, [&](Index i, Index) {
+        pool.for_each(count, [&](Index i, Index) {
             const Range states = {blocks * i / count * BLOCK, blocks * (i + 1) / count * BLOCK};
             changes[i] =
                 FQI_DISPATCH(path, back_up(mdp, {states, reward, how.discount, v, q, next}));

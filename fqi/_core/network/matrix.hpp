@@ -1,7 +1,7 @@
 // Float32 matrices whose rows are padded with zeros to whole vectors, and where they are not zero.
 #pragma once
 
-#include "runtime.hpp"
+#include "runtime/runtime.hpp"
 
 namespace fqi {
 

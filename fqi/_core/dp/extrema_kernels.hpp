@@ -1,7 +1,7 @@
-// Minima and maxima, which no order of evaluation changes. Compiled per path: see each_path.hpp.
+// Minima and maxima, which no order of evaluation changes. Compiled per path: see dispatch.hpp.
 
 // Of x - y. Padding is left out, as it would spoil the span.
-inline Extent extent_of_difference(Range states, const double* x, const double* y) {
+inline Interval interval_of_difference(Range states, const double* x, const double* y) {
     Doubles low[2] = {splat(INFINITY), splat(INFINITY)}, high[2] = {-low[0], -low[0]};
     Index s = states.first;
     while (s + 2 * DOUBLE_LANES <= states.end)
@@ -9,10 +9,10 @@ inline Extent extent_of_difference(Range states, const double* x, const double* 
             const Doubles difference = load(x + s) - load(y + s);
             low[j] = smaller(difference, low[j]), high[j] = larger(difference, high[j]);
         }
-    Extent extent = {-largest_lane(-smaller(low[0], low[1])),
+    Interval interval = {-largest_lane(-smaller(low[0], low[1])),
                      largest_lane(larger(high[0], high[1]))};
-    for (; s < states.end; ++s) extent.include({x[s] - y[s], x[s] - y[s]});
-    return extent;
+    for (; s < states.end; ++s) interval.include({x[s] - y[s], x[s] - y[s]});
+    return interval;
 }
 
 // inf if there is a NaN.

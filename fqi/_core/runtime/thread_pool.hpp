@@ -1,4 +1,4 @@
-// Threads that share out numbered tasks. They live as long as the crew, so none is there at a fork.
+// Threads that share out numbered tasks. They end with the pool, so none is there at a fork.
 #pragma once
 
 #include <atomic>
@@ -11,39 +11,39 @@
 #include <thread>
 #include <utility>
 
-#include "runtime.hpp"
+#include "runtime/runtime.hpp"
 
 namespace fqi {
 
-class Crew {
+class ThreadPool {
 public:
     // The caller is thread 0. If the system refuses the others, it does their work.
-    explicit Crew(Index threads) : left_(threads) {
-        helpers_.reserve(threads - 1);
+    explicit ThreadPool(Index threads) : left_(threads) {
+        workers_.reserve(threads - 1);
         try {
             for (Index thread = 1; thread < threads; ++thread)
-                helpers_.emplace_back([this, thread] { help(thread); });
+                workers_.emplace_back([this, thread] { serve(thread); });
         } catch (const std::system_error&) {
         }
     }
 
-    ~Crew() {
+    ~ThreadPool() {
         {
             const std::lock_guard guard(mutex_);
-            dismissed_ = true;
+            stopping_ = true;
         }
         posted_.notify_all();
-        for (std::thread& helper : helpers_) helper.join();
+        for (std::thread& worker : workers_) worker.join();
     }
 
-    Index size() const { return helpers_.size() + 1; }
+    Index size() const { return workers_.size() + 1; }
 
     // Runs task(i, thread) for each i below `count`, with denormals flushed, and waits for them.
     // A thread starts on the same tasks each time, whose data its cache may still hold.
     template <class Task>
-    void share(Index count, const Task& task) {
+    void for_each(Index count, const Task& task) {
         const FlushDenormals flush;
-        if (helpers_.empty()) {
+        if (workers_.empty()) {
             for (Index i = 0; i < count; ++i) task(i, 0);
             return;
         }
@@ -58,13 +58,13 @@ public:
     }
 
 private:
-    std::vector<std::thread> helpers_;
+    std::vector<std::thread> workers_;
     std::mutex mutex_;  // guards changes to all that follows
     std::condition_variable posted_, finished_;
     std::function<void(Index, Index)> task_;
     std::vector<Range> left_;  // each thread's unclaimed tasks
     std::atomic<Index> unclaimed_ = 0, unfinished_ = 0;
-    std::atomic<bool> dismissed_ = false;
+    std::atomic<bool> stopping_ = false;
     std::exception_ptr failure_;
 
     // Most waits are shorter than the waking of a sleeping thread, so stay awake for a moment.
@@ -78,12 +78,12 @@ private:
         signal.wait(lock, holds);
     }
 
-    void help(Index thread) {
+    void serve(Index thread) {
         const FlushDenormals flush;
         std::unique_lock lock(mutex_);
-        while (!dismissed_) {
+        while (!stopping_) {
             work(thread, lock);
-            await(posted_, lock, [this] { return dismissed_ || unclaimed_ > 0; });
+            await(posted_, lock, [this] { return stopping_ || unclaimed_ > 0; });
         }
     }
 

@@ -10,7 +10,7 @@
 
 #include <string_view>
 
-#include "runtime.hpp"
+#include "runtime/runtime.hpp"
 
 namespace fqi {
 

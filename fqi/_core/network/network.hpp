@@ -6,7 +6,7 @@
 
 #include <atomic>
 
-#include "matrix.hpp"
+#include "network/matrix.hpp"
 
 namespace fqi {
 

@@ -1,5 +1,5 @@
 // C = AB for small float32 matrices, with the step that follows it done while C is in registers.
-// Compiled once per path: see each_path.hpp.
+// Compiled once per path: see dispatch.hpp.
 //
 // Most ReLUs of a fitted network are off, so A is mostly zeros, and it pays to visit only the rest.
 // While B is finite, the dense and the sparse product add the same terms in the same order.
