@@ -20,7 +20,7 @@ from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecFrameStac
 
 from benchmarks import timing
 from fqi import deep
-from fqi.cores import usable_cores
+from fqi.system import usable_cores
 
 _UNTIMED_STEPS, _WARMUP_STEPS = 160, 128
 _DQN_STEPS, _A2C_STEPS = 320, 1600

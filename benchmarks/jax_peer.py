@@ -15,7 +15,7 @@ from jax import Array, lax
 
 import fqi
 from fqi.fitted.architecture import Parameters
-from fqi.mdp.matrix import transition_matrix
+from fqi.mdp.record import transition_matrix
 
 ENT_WT, LR, REFRESH_STEPS = 0.1, 5e-3, 5
 

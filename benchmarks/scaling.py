@@ -12,7 +12,7 @@ import numpy as np
 
 import fqi
 from benchmarks import footprint, timing
-from fqi.cores import usable_cores
+from fqi.system import usable_cores
 
 SIZES = (100_000, 300_000, 1_000_000)
 

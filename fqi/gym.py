@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from fqi.checks import Interval, plain_array, unknown_name
 from fqi.envs import ENVIRONMENTS, Source, load_mdp
-from fqi.envs.rendering import Painter
+from fqi.envs.grids import Painter
 from fqi.mdp.transitions import END
 
 __all__ = ["MDPEnv"]

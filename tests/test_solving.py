@@ -11,10 +11,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import logsumexp
 
 import fqi
-from fqi.dp import progress, solving
+from fqi.dp import bounds, solver
 from fqi.envs.grids import gridworld
 from fqi.learning.oracle import solve_for_q_star
-from fqi.mdp.matrix import transition_matrix
+from fqi.mdp.record import transition_matrix
 
 from dense import Dense, ent_wts, problems, random_problem, random_table
 from exact import true_error
@@ -189,7 +189,7 @@ def test_the_bound_of_linear_algebra_covers_rounding(problem, ent_wt, tol, evalu
     mdp = problem.mdp()
     policy = problem.policy(random_table(problem), ent_wt) if evaluates else None
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(solving, "PATIENCE_SWEEPS", 1)
+        patch.setattr(solver, "PATIENCE_SWEEPS", 1)
         if evaluates:
             solution, ent_wt = fqi.evaluate_policy(mdp, policy, tol=tol), 0
         else:
@@ -374,9 +374,9 @@ def test_a_signal_ends_a_solve_and_its_threads():
 
 
 def test_only_a_long_solve_that_a_user_asked_for_shows_progress(capsys, monkeypatch):
-    monkeypatch.setattr(progress, "PATIENCE_SECONDS", math.inf)
+    monkeypatch.setattr(bounds, "PATIENCE_SECONDS", math.inf)
     fqi.solve(forest())
-    monkeypatch.setattr(progress, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(bounds, "PATIENCE_SECONDS", 0)
     fqi.solve(forest(), progress=False)
     fqi.run(fqi.Settings(env=forest(), iterations=1))
     assert capsys.readouterr() == ("", "")

@@ -34,8 +34,8 @@ from fqi import dp
 from fqi.analysis.groups import Floats, Names, as_list, check_name
 from fqi.analysis.solutions import draw_cells, draw_policy, value_colours
 from fqi.envs import Source, load_mdp
+from fqi.envs.grids import find_walls, grid_shape
 from fqi.envs.loading import file_digest, is_data_file
-from fqi.envs.rendering import find_walls, grid_shape
 from fqi.files import SIGNATURE, expand_home, replacing
 from fqi.fitted.catalog import OPERATORS
 from fqi.fitted.operators import Munchausen

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fqi.dp import Solution
-from fqi.envs.rendering import WALL, find_dead_ends, find_directions, find_walls, grid_shape
+from fqi.envs.grids import WALL, find_dead_ends, find_directions, find_walls, grid_shape
 from fqi.files import replacing, spreadsheet_text
 from fqi.mdp import MDP
 

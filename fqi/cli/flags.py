@@ -14,7 +14,7 @@ from typing import Any, NoReturn, get_args
 
 from fqi.checks import unknown_name
 from fqi.cli.outputs import user_path
-from fqi.envs.origin import with_columns
+from fqi.envs.loading import with_columns
 from fqi.files import expand_home
 
 _SWITCH_WORDS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}

@@ -21,7 +21,7 @@ from fqi.cli.outputs import (
 )
 from fqi.dp.bounds import DEFAULT_TOL
 from fqi.envs import load_mdp
-from fqi.envs.rendering import grid_shape
+from fqi.envs.grids import grid_shape
 from fqi.mdp import MDP
 
 _is_csv_table = begins_with('state,value,action,"?q_')

@@ -18,13 +18,13 @@ from fqi.analysis.saving import is_our_figure, may_be_our_figure, write_figure
 from fqi.checks import COUNT, require_extra, unknown_name
 from fqi.cli.flags import Parser, add_columns, checked, naming_columns, number
 from fqi.cli.outputs import Output, add_overwrite, begins_with, check_nothing_is_lost, user_path
-from fqi.cores import usable_cores
 from fqi.envs.datasets import dataset_file
 from fqi.fitted import Settings
 from fqi.runs.fitted import plan_jobs
 from fqi.runs.job import Job
 from fqi.runs.sweep import Options, Shard, execute
 from fqi.studies import PRESETS, STUDIES, plan_study
+from fqi.system import usable_cores
 
 DEFAULT_GRID: dict[str, Sequence[object]] = {
     "env": ["grid16randomobs", "grid16onehot", "cliffwalk"],

@@ -33,8 +33,7 @@ from fqi.deep.catalog import AGENTS
 from fqi.deep.plan import Plan, make_plan, settings_class
 from fqi.deep.settings import inputs_of
 from fqi.deep.trained import Trained
-from fqi.envs.origin import reading
-from fqi.files import expand_home, replacing
+from fqi.files import expand_home, reading, replacing
 from fqi.learning.devices import checked_device
 
 CHECKPOINTS = "checkpoints"

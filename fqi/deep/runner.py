@@ -21,7 +21,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from fqi.cores import usable_cores
 from fqi.deep.agent import Agent, Context
 from fqi.deep.checkpoints import Keeper, is_finite, pack, unpack, write_agent
 from fqi.deep.evaluation import ask, choose_actions, evaluation, exact_columns, games
@@ -32,6 +31,7 @@ from fqi.deep.trained import Trained
 from fqi.files import expand_home
 from fqi.learning.devices import checked_device, using_threads
 from fqi.logger import Logger, Row
+from fqi.system import usable_cores
 
 _WINDOW = 100
 

@@ -15,8 +15,7 @@ from gymnasium import spaces
 from fqi.deep.envs.problems import Problem
 from fqi.deep.formats import TRAJECTORIES
 from fqi.deep.step import Array, Step
-from fqi.envs.origin import reading
-from fqi.files import expand_home
+from fqi.files import expand_home, reading
 from fqi.mdp.archive import MAX_UNPACKED_BYTES
 from fqi.registry import SourceFile
 

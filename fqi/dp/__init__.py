@@ -9,17 +9,18 @@ Only allowed actions count. What a given Q holds at a forbidden pair is ignored,
 Q holds -inf there.
 """
 
-from fqi.dp.horizon import Schedule, solve_horizon
 from fqi.dp.operators import (
     Adversary,
+    Schedule,
     backup,
     expected_return,
     soft_policy,
     solve_adversary,
+    solve_horizon,
     uniform_policy,
     visitation,
 )
-from fqi.dp.solving import NotConvergedError, Solution, evaluate_policy, solve
+from fqi.dp.solver import NotConvergedError, Solution, evaluate_policy, solve
 
 __all__ = [
     "Adversary",

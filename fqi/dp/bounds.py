@@ -7,18 +7,22 @@ one, and within δ of V, then
 
 Every allowance for rounding is the worst case, in which each operation errs by the unit roundoff
 in the same direction.
+
+The count of a solve's iterations, and a line on standard error if it keeps its user waiting.
 """
 
 import math
+import time
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fqi import _core
 from fqi.mdp import MDP, Table
+from fqi.system import progress_bar
 
 OVERFLOW = "the values overflow float64; scale the rewards and ent_wt down"
 DEFAULT_TOL = 1e-8
@@ -134,3 +138,34 @@ class Bounds:
     def of_q(self, backup: Backup, reward_size: float) -> float:
         """A bound on max|Q - Q*|."""
         return self.of_values(backup, reward_size) + 4 * _ROUNDOFF * reward_size
+
+
+PATIENCE_SECONDS = 2.0
+
+
+class Progress:
+    """Silent at first, so that a quick solve prints nothing and does not import tqdm."""
+
+    def __init__(self, most: int, *, shown: bool) -> None:
+        self.iterations, self._most = 0, most
+        self._shown, self._start = shown, time.monotonic()
+        self._line: Any = None
+
+    @property
+    def left(self) -> int:
+        return self._most - self.iterations
+
+    def count(self, iterations: int, measure: str, value: float) -> None:
+        self.iterations += iterations
+        waited = time.monotonic() - self._start
+        if not self._shown or waited < PATIENCE_SECONDS:
+            return
+        text = f"{self.iterations:,} iterations, {measure} {value:.1e}, {waited:.0f} s"
+        if self._line is None:
+            self._line = progress_bar(text, "solving: {desc}")
+        self._line.set_description_str(text, refresh=False)
+        self._line.update()
+
+    def close(self) -> None:
+        if self._line is not None:
+            self._line.close()

@@ -14,8 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fqi.dp.bounds import OVERFLOW
-from fqi.dp.choices import WIDE_ROUNDOFF, Choices, Doubles, Wide
-from fqi.dp.loops import strong_components
+from fqi.dp.choices import WIDE_ROUNDOFF, Choices, Doubles, Wide, strong_components
 
 _ALWAYS_NARROW = 500
 _WORK_PER_ENTRY = 1000  # what the densest part of a factorisation may cost

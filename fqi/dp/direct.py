@@ -1,4 +1,11 @@
-"""Solving by linear algebra, for γ = 1 and for MDPs that mix too slowly for sweeps.
+"""Policy iteration (Howard, 1960), and the bounds that it can prove.
+
+Each round finds a policy's values by a linear solve. Gauss-Seidel sweeps carry the improvements
+outwards from where they arise, so that news crosses many states in one round. An action is replaced
+only by a clearly better one. At γ = 1 a policy that ends therefore leads to another that ends,
+unless a loop pays for ever.
+
+Solving by linear algebra, for γ = 1 and for MDPs that mix too slowly for sweeps.
 
 Once V is found, it is taken out of the problem: each reward becomes the pair's advantage, plus the
 most that rounding may have hidden of it. What any policy can earn from those bounds V* - V. What
@@ -12,25 +19,215 @@ may also stop.
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from fqi.dp import improving
-from fqi.dp.bounds import OVERFLOW, TIE, Found, Tolerance
+from fqi import _core
+from fqi.dp.bounds import OVERFLOW, TIE, UNDERFLOW, Found, Progress, Tolerance
 from fqi.dp.chains import Chain, IllConditionedError
-from fqi.dp.choices import WIDE_ROUNDOFF, Choices, Doubles, Indices, Mask, Wide
-from fqi.dp.improving import INPUT_ROUNDING, Evaluated
-from fqi.dp.loops import (
+from fqi.dp.choices import (
+    WIDE_ROUNDOFF,
+    Advantage,
+    Choices,
+    Doubles,
     EndlessError,
+    Indices,
+    Mask,
+    Wide,
     closed_classes,
     end_components,
     head_for,
     refuse_closed_class,
     refuse_endless,
 )
-from fqi.dp.progress import Progress
 from fqi.mdp import MDP, Table
+
+INPUT_ROUNDING = (
+    64 * 2.0**-53
+)  # how far from 0 a sum of a user's numbers may be, that is meant as 0
+
+_NEGLIGIBLE = 1e-25  # of the largest value
+_MOST_SWEEPS = 64  # of a round
+_SLACK = 1e-3  # of the values' own rounding
+_AMPLE = 16  # times the largest excess
+
+Margin = Callable[[Choices, Wide, Advantage], Doubles]
+
+
+class Evaluated(NamedTuple):
+    chosen: Indices  # (N,): each state's pair
+    v: Wide
+    last_step: Wide  # of V's refinement, which estimates its error
+
+
+def rounding_of(v: Wide) -> Doubles:
+    """How far from exact each value may be, even after the best of solves."""
+    size: Doubles = np.abs(v).astype(np.float64)
+    return 16 * WIDE_ROUNDOFF * size + _NEGLIGIBLE * float(size.max()) + UNDERFLOW
+
+
+def tie_margin(choices: Choices, v: Wide, advantage: Advantage) -> Doubles:
+    """How large each pair's advantage must be, to be more than rounding."""
+    in_terms = INPUT_ROUNDING * advantage.size + advantage.noise
+    return in_terms + rounding_of(v)[choices.owner] * choices.leaving
+
+
+def evaluate(choices: Choices, chosen: Indices) -> Evaluated:
+    followed = choices.select(chosen)
+    return Evaluated(chosen, *Chain(followed, np.ones(chosen.size)).values(followed.reward))
+
+
+def best_of(choices: Choices, policies: list[Indices]) -> Evaluated:
+    """Follow, in each state, the policy that is best there. That is no worse than any of them."""
+    best = None
+    for n, policy in enumerate(policies):
+        if any(np.array_equal(policy, earlier) for earlier in policies[:n]):
+            continue
+        with suppress(IllConditionedError):
+            other = evaluate(choices, policy)
+            best = other if best is None else _combine(choices, best, other)
+    if best is None:
+        raise IllConditionedError
+    return best
+
+
+def _combine(choices: Choices, one: Evaluated, other: Evaluated) -> Evaluated:
+    lead, margin = other.v - one.v, TIE * np.abs(one.v).max()
+    if (lead <= margin).all():
+        return one
+    if (lead >= -margin).all():
+        return other
+    chosen = np.where(lead > margin, other.chosen, one.chosen)
+    return evaluate(choices, chosen) if ends(choices, chosen) else one
+
+
+def ends(choices: Choices, chosen: Indices) -> bool:
+    """Whether a policy ends from every state, as a discounted one always does."""
+    return choices.discount < 1 or not closed_classes(choices.select(chosen))[1].any()
+
+
+def iterate(
+    choices: Choices, start: Evaluated, progress: Progress, margin: Margin = tie_margin
+) -> Evaluated:
+    """Improve a policy for as long as rounding and the iterations allow."""
+    current = start
+    while progress.left > 1:
+        advantage = choices.advantage(current.v)
+        gain = advantage.value - margin(choices, current.v, advantage)
+        gain[current.chosen] = 0
+        _refuse_paying_self_loop(choices, gain)
+        if not (gain > 0).any():
+            break
+        chosen = _sweep(choices, current, gain.astype(np.float64), progress)
+        if choices.discount == 1:
+            _refuse_paying_loop(choices.select(chosen))
+        try:
+            before, current = current, evaluate(choices, chosen)
+        except IllConditionedError:
+            break
+        rise = current.v - before.v
+        progress.count(1, "change", float(rise.max()))
+        doubt = np.abs(before.last_step) + np.abs(current.last_step)
+        if (rise <= 2 * doubt + 4 * WIDE_ROUNDOFF * np.abs(current.v)).all():
+            break
+    return current
+
+
+def _sweep(choices: Choices, current: Evaluated, gain: Doubles, progress: Progress) -> Indices:
+    """A better policy. The sweeps work on x, which is how much each value is known to rise."""
+    order = _outwards(choices, choices.largest(gain) > 0, current.v)
+    orders = order, order[::-1].copy()
+    chosen, x = current.chosen.copy(), np.zeros(choices.num_states)
+    for n in range(min(_MOST_SWEEPS, progress.left - 1)):
+        switches = _core.choices.improve(
+            *choices.rows,
+            choices.first_pair,
+            gain,
+            choices.leaving,
+            orders[n % 2],
+            x,
+            chosen,
+            discount=choices.discount,
+        )
+        progress.count(1, "change", float(x.max()))
+        if not switches and n % 2 == 0:
+            break
+    return chosen
+
+
+def _outwards(choices: Choices, sources: Mask, v: Wide) -> Indices:
+    """The sources, best first, and then the states that can reach them, nearest first."""
+    from scipy.sparse import csgraph, csr_array
+
+    root, backwards = choices.num_states, choices.graph.T.tocsr()
+    first = np.flatnonzero(sources)
+    first = first[np.argsort(-v[first].astype(np.float64), kind="stable")]
+    edges = np.concatenate([backwards.indices, first]).astype(np.int32)
+    first_edge = np.append(backwards.indptr, edges.size).astype(np.int32)
+    graph = csr_array((np.ones(edges.size), edges, first_edge), shape=(root + 1, root + 1))
+    order: Indices = csgraph.breadth_first_order(graph, root, return_predecessors=False)
+    return order[1:].astype(np.int64)
+
+
+def _refuse_paying_self_loop(choices: Choices, gain: Wide) -> None:
+    paying = np.flatnonzero((gain > 0) & (choices.leaving == 0))
+    if paying.size:
+        raise EndlessError(choices.owner[paying[0]], EndlessError.PAYS)
+
+
+def _refuse_paying_loop(policy: Choices) -> None:
+    _, closed = closed_classes(policy)
+    if closed.any():
+        raise EndlessError(
+            int(np.where(closed, policy.reward, -np.inf).argmax()), EndlessError.PAYS
+        )
+
+
+def least_slack(size: float, largest_excess: float) -> float:
+    """What to add to each step, so that a bound can be checked in spite of rounding."""
+    return _SLACK * WIDE_ROUNDOFF * (size + max(largest_excess, 0)) + UNDERFLOW
+
+
+def flat_ceiling(excess: Choices) -> float:
+    """The least constant W ≥ 0 with r + γPW ≤ W at every pair, which discounting ensures."""
+    paying = excess.reward > 0
+    leak = excess.leak[paying] - excess.leak_error
+    if (leak <= 0).any():
+        return math.inf
+    return float((excess.reward[paying] / leak).max(initial=0)) * (1 + 1e-15)
+
+
+def ceiling(
+    excess: Choices, chosen: Indices, *, size: float, enough: float, progress: Progress
+) -> Wide:
+    """A W with r + γPW ≤ W at every pair, so that no policy that ends earns more. It may be inf.
+
+    The rewards are what is left of an MDP's, once values of this `size` are taken out. W is the
+    value of the `chosen` pairs, or of better ones, with some slack added to each step. It counts
+    only if it passes the check above.
+    """
+
+    def holds(w: Wide) -> bool:
+        advantage = excess.advantage(w)
+        return bool((advantage.value + advantage.noise <= 0).all())
+
+    leaving = excess.leaving
+    largest = float((excess.reward[leaving > 0] / leaving[leaving > 0]).max())
+    slack = least_slack(size, largest) * leaving
+    padded = excess.paying(excess.reward + slack)
+    with suppress(IllConditionedError, EndlessError):
+        chain = Chain(excess.select(chosen), np.ones(chosen.size))
+        # Ample slack spares the search, if tied actions take about as many steps.
+        w, _ = chain.values((padded.reward + _AMPLE * max(largest, 0) * leaving)[chosen])
+        if w.max() <= enough and holds(w):
+            return w
+        start = Evaluated(chosen, *chain.values(padded.reward[chosen]))
+        w = iterate(padded, start, progress, lambda _, __, gain: slack / 2 - gain.noise).v
+        if holds(w):
+            return w
+    return np.full(excess.num_states, np.inf, dtype=np.longdouble)
+
 
 _LEVEL, _NEARLY_LEVEL = 1e-13, 1e-10  # relative steps between the values of a plateau
 _GOOD_GUESS = 0.01  # how far from its own policy's values a guess may be, relative to their size
@@ -59,10 +256,10 @@ class Direct:
         advantage, size = choices.advantage(found.v), _size(found.v)
         aim = self._tolerance.aim(size)
         near = np.minimum(TIE * np.abs(found.v)[choices.owner], aim / 4 * choices.leak)
-        near = np.maximum(near, improving.tie_margin(choices, found.v, advantage))
+        near = np.maximum(near, tie_margin(choices, found.v, advantage))
         taken = advantage.value >= choices.largest(advantage.value)[choices.owner] - near
         excess = choices.paying(advantage.value + advantage.noise)
-        above = improving.flat_ceiling(excess)
+        above = flat_ceiling(excess)
         if above > self._enough(size):
             above = min(above, float(self._ceiling(excess, found.chosen, size).max()))
         below = self._shortfall(choices.select(np.flatnonzero(taken)), found.v)
@@ -89,7 +286,7 @@ class Direct:
                 _refuse_soft_loop(choices, shares)
                 chain = Chain(choices, shares)
                 # A residual that looks like rounding may still add up, so it gets one more step.
-                rounding = 2 * noise + improving.rounding_of(v) * chain.leaving
+                rounding = 2 * noise + rounding_of(v) * chain.leaving
                 settled += bool((np.abs(residual) <= rounding).all())
                 if settled == 2 or self._progress.left < 1:
                     break
@@ -132,23 +329,23 @@ class Direct:
             for exits in (to_the_best, self._mdp._transitions.end_prob[choices.origin])
         ]
         policies = [greedy, *(np.where(route < 0, greedy, route) for route in routes)]
-        return improving.iterate(choices, improving.best_of(choices, policies), self._progress)
+        return iterate(choices, best_of(choices, policies), self._progress)
 
     def _optimum_to_an_end(self, choices: Choices, guess: Doubles) -> Evaluated:
         """Undiscounted, among the policies that end."""
         gain = choices.advantage(guess.astype(np.longdouble)).value
         greedy = choices.best(np.where(choices.leaving > 0, gain, -np.inf))
         start = None
-        if improving.ends(choices, greedy):
+        if ends(choices, greedy):
             with suppress(IllConditionedError):
-                start = improving.evaluate(choices, greedy)
+                start = evaluate(choices, greedy)
         if start is None or np.abs(start.v - guess).max() > _GOOD_GUESS * _size(start.v):
             prize = np.where(choices.leak > 0, choices.reward / choices.leaving, -np.inf)
             to_any = head_for(choices, choices.leak)
             to_the_best = head_for(choices, choices.leak * (prize == prize.max()))
             policies = [to_any, np.where(to_the_best < 0, to_any, to_the_best)]
-            start = improving.best_of(choices, policies)
-        return improving.iterate(choices, start, self._progress)
+            start = best_of(choices, policies)
+        return iterate(choices, start, self._progress)
 
     def _best_total(self, guess: Doubles) -> Found:
         _, rests = end_components(self._all, self._all.reward == 0)
@@ -163,7 +360,7 @@ class Direct:
         advantage = choices.advantage(v)
         known = free.copy()  # pairs that are known to lead to an end in good time
         known[merged.origin[found.chosen]] = True
-        tied = known | (advantage.value >= -improving.tie_margin(choices, v, advantage))
+        tied = known | (advantage.value >= -tie_margin(choices, v, advantage))
         _refuse_swinging_loop(choices, v, tied)
         above = self._surplus(choices, v, known)
         soonest = self._soonest(choices, tied, known)
@@ -185,8 +382,8 @@ class Direct:
         timed = timed.paying(np.full(timed.owner.size, -1))
         chosen = _route_by(timed, (known | is_stop)[timed.origin])
         with suppress(IllConditionedError):
-            start = improving.best_of(timed, [chosen, head_for(timed, timed.leak)])
-            found = improving.iterate(timed, start, self._progress)
+            start = best_of(timed, [chosen, head_for(timed, timed.leak)])
+            found = iterate(timed, start, self._progress)
             soonest = np.abs(timed.advantage(found.v).value) <= _TIE_IN_STEPS
             soonest[found.chosen] = True
             chosen = np.flatnonzero(soonest)
@@ -196,7 +393,7 @@ class Direct:
         """The most by which any policy of these pairs falls short of V."""
         advantage = taken.advantage(v)
         loss = taken.paying(advantage.noise - advantage.value)
-        flat, size = improving.flat_ceiling(loss), _size(v)
+        flat, size = flat_ceiling(loss), _size(v)
         if flat <= self._enough(size):
             return flat
         return min(flat, float(self._ceiling(loss, loss.best(loss.reward), size).max()))
@@ -207,7 +404,7 @@ class Direct:
 
     def _ceiling(self, excess: Choices, chosen: Indices, size: float) -> Wide:
         enough = self._enough(size)
-        return improving.ceiling(excess, chosen, size=size, enough=enough, progress=self._progress)
+        return ceiling(excess, chosen, size=size, enough=enough, progress=self._progress)
 
     def _surplus(self, choices: Choices, v: Wide, known: Mask) -> float:
         """The most by which V* exceeds V at γ = 1.
@@ -242,7 +439,7 @@ class Direct:
         np.maximum.at(raised, group, v)
         advantage = merged.advantage(raised)
         # A loop whose gains and losses cancel within rounding is free too.
-        is_even = np.abs(advantage.value) <= improving.tie_margin(merged, raised, advantage)
+        is_even = np.abs(advantage.value) <= tie_margin(merged, raised, advantage)
         loop, even = end_components(merged, is_even)
         excess = merged.paying(advantage.value + advantage.noise).merge(loop, ~even)
         start = _route_by(excess, known[excess.origin])
@@ -322,7 +519,7 @@ def _error(
     error = 0.0
     for side in (1, -1):
         excess = side * residual + 4 * noise
-        excess += improving.least_slack(_size(v), (excess / chain.leaving).max()) * chain.leaving
+        excess += least_slack(_size(v), (excess / chain.leaving).max()) * chain.leaving
         w, _ = chain.values(excess[choices.owner])
         # The advantages of V are the rewards of the problem that is left for W.
         left = choices.paying(advantage.value + side * advantage.noise)

@@ -1,12 +1,17 @@
-"""Backups, policies, visitations and the adversary: a call to one kernel each."""
+"""Backups, policies, visitations and the adversary: a call to one kernel each.
+
+Backward induction over an episode of H steps: Q_{H-1} = r, and Q_t = T Q_{t+1}.
+
+Checks of the tables that users pass in, since the kernels trust what they are given.
+"""
 
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
-from fqi.checks import COUNT, FRACTION, NON_NEGATIVE
-from fqi.dp.arguments import checked_policy, finite_table, table_shape
+from fqi.checks import COUNT, FRACTION, NON_NEGATIVE, real_array
+from fqi.dp.bounds import OVERFLOW
 from fqi.mdp import MDP, Table
 
 ADVERSARY_TOLERANCE = 1e-5
@@ -91,3 +96,63 @@ def solve_adversary(
         visitation_discount=FRACTION.number("visitation_discount", visitation_discount),
     )
     return Adversary(weights=weights, q=q)
+
+
+_MAX_ENTRIES = 10**8
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Schedule:
+    """The best values and policy at each step t, when H - t steps are left."""
+
+    q: NDArray[np.float64]  # (H, S, A)
+    v: NDArray[np.float64]  # (H, S)
+    policy: NDArray[np.float64]  # (H, S, A)
+
+
+def solve_horizon(mdp: MDP, ent_wt: float = 0.0) -> Schedule:
+    """Solve the problem that stops after the MDP's horizon, at the MDP's discount."""
+    pairs, ent_wt = table_shape(mdp), NON_NEGATIVE.number("ent_wt", ent_wt)
+    if (entries := mdp.horizon * mdp.rewards.size) > _MAX_ENTRIES:
+        raise ValueError(
+            f"a table for each of {mdp.horizon:,} steps would hold {entries:,} values, and the "
+            f"limit is {_MAX_ENTRIES:,}; for the first step alone, use "
+            f"fqi.backup(mdp, mdp.rewards, steps=mdp.horizon - 1)"
+        )
+    q, policy = np.empty((mdp.horizon, *pairs)), np.empty((mdp.horizon, *pairs))
+    current = mdp.rewards.copy()
+    for t in reversed(range(mdp.horizon)):
+        q[t] = current
+        mdp._dynamics.policy(current, policy[t], ent_wt=ent_wt)
+        mdp._dynamics.iterate(mdp.rewards, current, ent_wt=ent_wt, max_backups=1, stop_below=0)
+    if not (np.isfinite(q) == mdp.allowed).all():
+        raise ValueError(OVERFLOW)
+    return Schedule(q=q, v=soft_value(q, policy, ent_wt), policy=policy)
+
+
+def table_shape(mdp: MDP) -> tuple[int, int]:
+    """(S, A)."""
+    if not isinstance(mdp, MDP):
+        raise TypeError(f"expected an MDP, not {type(mdp).__name__}; see fqi.load_mdp")
+    return mdp.num_states, mdp.num_actions
+
+
+def finite_table(mdp: MDP, name: str, values: ArrayLike) -> Table:
+    """`values` as a table that is finite at every allowed pair."""
+    table = real_array(name, values, table_shape(mdp))
+    finite = np.isfinite(table)
+    if not finite.all() and (bad := np.flatnonzero(mdp.allowed & ~finite)).size:
+        raise ValueError(f"{name} is {table.flat[bad[0]]} at {mdp._place(bad[0])}")
+    return table
+
+
+def checked_policy(mdp: MDP, values: ArrayLike) -> Table:
+    """`values` as a distribution over each state's allowed actions."""
+    policy = finite_table(mdp, "policy", values)
+    if (bad := np.flatnonzero((policy < 0) | ((policy != 0) & ~mdp.allowed))).size:
+        why = "a negative probability" if mdp.allowed.flat[bad[0]] else "the action is forbidden"
+        raise ValueError(f"policy is {policy.flat[bad[0]]} at {mdp._place(bad[0])}: {why}")
+    sums = np.einsum("sa->s", policy)
+    if (bad := np.flatnonzero(np.abs(sums - 1) > 1e-6)).size:
+        raise ValueError(f"policy sums to {sums[bad[0]]:.8g} in state {bad[0]}, not to 1")
+    return policy

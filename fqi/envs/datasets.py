@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fqi.envs.origin import TABLES, DataFile, named_file, reading
+from fqi.envs.loading import TABLES, DataFile, named_file
+from fqi.files import reading
 from fqi.mdp import MDP
 from fqi.mdp.samples import Indices, Samples, final_states
 from fqi.mdp.transitions import END
 
 if TYPE_CHECKING:
-    from fqi.envs.cells import Mask
-    from fqi.envs.tables import Rows
+    from fqi.envs.tables import Mask, Rows
 
 _SUFFIXES = (*TABLES, ".npz")
 _REQUIRED = ("state", "action", "next_state")
@@ -101,7 +101,7 @@ def _indices(
     import pyarrow as pa
     import pyarrow.compute as pc
 
-    from fqi.envs.cells import integers_in, names_in
+    from fqi.envs.tables import integers_in, names_in
 
     texts, (codes,) = rows.labels(column)
     known = names_in(pa.array(names or (), pa.string()))

@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fqi.checks import COUNT, Interval
-from fqi.envs.building import environment_rng, random_features
+from fqi.envs.suite import environment_rng, random_features
 from fqi.mdp import MDP
-from fqi.mdp.matrix import transition_matrix
+from fqi.mdp.record import transition_matrix
 from fqi.registry import Entry, Part, Registry
 
 _MAX_ENTRIES = 10**8

@@ -3,24 +3,45 @@
 import hashlib
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from fqi.checks import unknown_name
 from fqi.envs.features import FEATURES, with_features
-from fqi.envs.headers import TABLE_COLUMNS, find_header
-from fqi.envs.maps import looks_like_map, read_map
-from fqi.envs.origin import TABLES, DataFile, named_file, reading
+from fqi.envs.grids import looks_like_map, read_map
 from fqi.envs.suite import ENVIRONMENTS
-from fqi.envs.text import read_utf8
+from fqi.envs.text import TABLE_COLUMNS, find_header, read_utf8
 from fqi.envs.toy_text import read_gym
+from fqi.files import expand_home, reading
 from fqi.mdp import MDP, read_npz
 from fqi.registry import Part
 
 Source = MDP | str | os.PathLike[str] | Callable[[], MDP]
 
+TABLES = (".csv", ".tsv", ".txt", ".parquet")
+
 _GYM = "gym:"
 _SUFFIXES = (".npz", *TABLES, ".map")
+
+
+@dataclass(frozen=True)
+class DataFile:
+    """A file, and the arguments that followed its name: maze.txt(noise=0.1)."""
+
+    path: Path
+    arguments: Mapping[str, Any]
+    spelled_arguments: str = ""
+
+    def columns(self) -> Mapping[str, str | None]:
+        """The arguments of a table, which are the titles of its columns."""
+        for column, title in self.arguments.items():
+            if not isinstance(title, str | None):
+                raise ValueError(
+                    f"{column}={title!r}: a table's arguments name its columns, as in state='from'"
+                )
+        return self.arguments
 
 
 def load_mdp(
@@ -135,3 +156,33 @@ def _is_map(file: DataFile) -> bool:
             "nor a map, with rows such as S..#R"
         )
     return True
+
+
+def named_file(source: object, suffixes: Collection[str]) -> DataFile | None:
+    """The file that `source` names. It may be of a kind that cannot be read, such as table.xlsx."""
+    if not isinstance(source, str | os.PathLike):
+        return None
+    with_arguments = rf"(?is)(.+?(?:{'|'.join(map(re.escape, suffixes))}))\s*(\(.*\))\s*"
+    if isinstance(source, str) and (match := re.fullmatch(with_arguments, source)):
+        try:
+            call = ENVIRONMENTS.resolve("file:" + match[2])
+        except ValueError:
+            raise ValueError(
+                f"{source}: write an argument as in maze.txt(noise=0.1) or log.csv(state='from')"
+            ) from None
+        return DataFile(expand_home(match[1]), call.arguments, call.name.removeprefix("file:"))
+    path = expand_home(source)
+    if not isinstance(source, str) or path.suffix.lower() in suffixes:
+        return DataFile(path, {})
+    is_code = path.suffix == ".py" or ":" in source
+    return DataFile(path, {}) if path.suffix[1:].isalpha() and not is_code else None
+
+
+def with_columns(source: object, columns: Mapping[str, str | None]) -> str | None:
+    """The source of a table with these titles as its arguments; None if it is no table."""
+    suffixes = (*TABLES, ".npz")
+    file = named_file(source, suffixes)
+    if file is None or file.path.suffix.lower() not in suffixes:
+        return None
+    arguments = {**columns, **file.arguments}
+    return f"{file.path}({', '.join(f'{name}={title!r}' for name, title in arguments.items())})"

@@ -1,26 +1,66 @@
-"""An MDP from a table with a row for each transition."""
+"""An MDP from a table with a row for each transition.
 
+Giving indices to a table's states and actions: integers in order, then names as they appear.
+
+Whether a state's name is a slip for another's.
+
+`lwo` and `Low` are slips for `low`. `s10` is none for `s1`, `(1, 3)` for `(1, 2)`, or `roomB` for
+`roomA`, since they differ in what counts them. Nor is `XXO` for `XOO` where `OOO` is a state too,
+since such names are all a letter apart.
+"""
+
+import itertools
+import re
+import string
+import unicodedata
 import warnings
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow.compute as pc
 
-from fqi.envs.cells import Mask, padded_decimals
-from fqi.envs.headers import ENDS, TABLE_COLUMNS, Chosen
-from fqi.envs.numbering import Numbering, number
-from fqi.envs.spelling import END_WORDS, slips
-from fqi.envs.tables import Codes, Rows, read_table, refuse_unread_end
+from fqi.envs.tables import (
+    Codes,
+    Mask,
+    Rows,
+    integers_in,
+    padded_decimals,
+    read_table,
+    refuse_unread_end,
+)
+from fqi.envs.text import ENDS, TABLE_COLUMNS, Chosen
 from fqi.mdp import MDP
-from fqi.mdp.outcomes import allowed_pairs
-from fqi.mdp.rounding import loosely_rescaled
-from fqi.mdp.transitions import END, Listed, check_size, normalised
+from fqi.mdp.record import label
+from fqi.mdp.transitions import (
+    END,
+    MAX_SIZE,
+    Listed,
+    allowed_pairs,
+    check_size,
+    loosely_rescaled,
+    normalised,
+)
 
 # A pair takes memory whether it is listed or not, so many of them need enough rows to justify it.
 _MANY_PAIRS, _PAIRS_PER_ROW = 10**7, 100
 _SHOWN_NAMES = 10
+
+
+@dataclass(frozen=True)
+class Numbering:
+    """How many states or actions there are. `names` is None if they are 0, 1, 2 and so on."""
+
+    count: int
+    names: list[str] | None
+    integers: int  # how many of them, the first, are integers
+
+    def shown(self, index: int) -> str:
+        return label(self.names, index)
 
 
 def read_table_mdp(path: Path, chosen: Chosen, *, legacy: bool = False) -> MDP:
@@ -148,3 +188,107 @@ def _refuse_slips(
                 f"{rows.place(int((state == s).argmax()))}: no row leads to state {name!r}; did "
                 f"you mean {meant!r}? Rename it if not; to leave a row out, delete it"
             )
+
+
+def number(rows: Rows, *columns: str, done: Mask | bool = False) -> tuple[Numbering, Codes]:
+    """The states or the actions, and their indices in each of the columns.
+
+    A second column holds next states. It may be empty where `done` is true, and -1 in it is the
+    end, unless the first column has that too.
+    """
+    names, codes = rows.labels(*columns)
+    values = integers_in(names)
+    is_end = np.array(pc.equal(names, ""))
+    if is_end.any():
+        rows.refuse(is_end[codes[0]], lambda _: f"the {columns[0]} is empty")
+        advice = "the next_state is empty; to end the episode, write -1 or set done"
+        rows.refuse(is_end[codes[-1]] & np.logical_not(done), lambda _: advice)
+    if (is_huge := np.abs(values) >= MAX_SIZE).any():
+        rows.refuse(
+            is_huge[codes[0]] | is_huge[codes[-1]],
+            lambda row: (
+                f"{columns[0]} {names[codes[is_huge[codes[:, row]].argmax(), row]]} is too large; "
+                f"numbers must be below the limit of {MAX_SIZE:,}, so if it is a name, put a "
+                "letter before it"
+            ),
+        )
+    if not (values == END)[codes[0]].any():
+        is_end |= values == END
+
+    index = np.full(len(names), END, dtype=np.int32)
+    is_integer = ~np.isnan(values) & ~is_end
+    integers, index[is_integer] = np.unique(values[is_integer].astype(int), return_inverse=True)
+    named = np.flatnonzero(np.isnan(values) & ~is_end)
+    if not named.size and (integers[0], integers[-1]) == (0, len(integers) - 1):
+        return Numbering(len(integers), None, len(integers)), index[codes]
+    first_cell = np.full(len(names), codes.size, dtype=np.int32)
+    for k, column in enumerate(codes):
+        np.minimum.at(first_cell, column, np.arange(k, codes.size, len(codes), dtype=np.int32))
+    named = named[np.argsort(first_cell[named])]
+    index[named] = len(integers) + np.arange(len(named))
+    listed = [*map(str, integers.tolist()), *names.take(named).to_numpy(zero_copy_only=False)]
+    return Numbering(len(listed), listed, len(integers)), index[codes]
+
+
+# Words for an end, which may be a letter away from an ordinary state: `fail` from `fair`.
+END_WORDS = re.compile(
+    "goal|end|ended|done|exit|stop|final|finish|over|out|quit|win|won|lose|loss|lost|draw|tie|dead"
+    "|died|fail|failed|sold|bust|ruin|home|hole|pit|trap|sink|lava|die|gold|fired"
+)
+
+_COUNTING = re.compile(r"-?\d+|(?<![^\W\d_])[^\W\d_](?![^\W\d_])|(?<=[a-z])[A-Z]$")
+_LETTERS = string.ascii_lowercase + " _-"
+_MOST_FOREIGN = 70  # letters that the names add to those
+_SHORTEST, _LONGEST = 3, 40  # of names in which one wrong letter is looked for
+_MOST_SEARCHED = 100  # a table with more odd states than this was not typed
+
+
+def slips(suspects: Collection[str], known: Iterable[str]) -> Iterator[tuple[str, str]]:
+    """Each suspect that is a near spelling of a known name, with that name."""
+    if not len(suspects):
+        return
+    by_key = {_key(name): name for name in known}
+    foreign = Counter(re.findall(r"[^\0-\x7f]", "".join(itertools.islice(by_key, _MOST_SEARCHED))))
+    letters = _LETTERS + "".join(letter for letter, _ in foreign.most_common(_MOST_FOREIGN))
+    for searched, name in enumerate(suspects):
+        if (key := _key(name)) in by_key:
+            yield name, by_key[key]
+        elif searched < _MOST_SEARCHED and not END_WORDS.fullmatch(key):
+            for meant in _neighbours(name, by_key, letters):
+                if max(len(name), len(meant)) < _SHORTEST or _counts(name) != _counts(meant):
+                    continue
+                if not _in_a_series(meant, by_key, letters):
+                    yield name, meant
+
+
+def _in_a_series(name: str, by_key: dict[str, str], letters: str) -> bool:
+    """Whether a known name is itself a letter away from another, as HH is from H and HT."""
+    shorter = (other for other in _neighbours(name, by_key, letters) if len(other) <= len(name))
+    return any(re.findall(r"\d+", other) == re.findall(r"\d+", name) for other in shorter)
+
+
+def _key(name: str) -> str:
+    """A name without case, accents, a comment's mark, decimal zeros or spaces in a tuple."""
+    if not name.isascii():
+        letters = unicodedata.normalize("NFKD", name)
+        name = re.sub("[\u0300-\u036f\u200b\ufeff]", "", letters)
+    if not name.isalnum():
+        name = re.sub(r"^#\s*(?=\w)|(?<=\d)\.0+$|(?<=[,(\[]) +| +(?=[,)\]])", "", name)
+    return name.casefold()
+
+
+def _neighbours(name: str, by_key: dict[str, str], letters: str) -> list[str]:
+    """The known names with one letter more, fewer or other, or with two swapped."""
+    key = _key(name)
+    if len(key) > _LONGEST:
+        return []
+    edits = set()
+    for i in range(len(key) + 1):
+        head, tail = key[:i], key[i:]
+        edits |= {head + tail[1:], head + tail[1:2] + tail[:1] + tail[2:]}
+        edits |= {head + letter + rest for letter in letters for rest in (tail, tail[1:])}
+    return [by_key[edit] for edit in sorted((edits - {key}) & by_key.keys())]
+
+
+def _counts(name: str) -> list[str]:
+    return [part.casefold() for part in _COUNTING.findall(name)]

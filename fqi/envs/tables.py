@@ -1,7 +1,12 @@
-"""Reading a table of transitions, for MDPs and for data sets alike: as text, Parquet or arrays."""
+"""What the text of a table's cells means. `cells` is always an Arrow array of strings.
+
+Reading a table of transitions, for MDPs and for data sets alike: as text, Parquet or arrays.
+"""
 
 import csv
+import math
 import re
+import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,13 +18,143 @@ import pyarrow.compute as pc
 import pyarrow.csv
 from numpy.typing import NDArray
 
-from fqi.envs import cells
-from fqi.envs.cells import Mask
-from fqi.envs.headers import ENDS, Chosen, Header, find_header, match_columns, meaning, title_key
-from fqi.envs.text import MAX_TEXT_BYTES, Text, read_utf8
+from fqi.envs.text import (
+    ENDS,
+    MAX_TEXT_BYTES,
+    Chosen,
+    Header,
+    Text,
+    find_header,
+    match_columns,
+    meaning,
+    read_utf8,
+    title_key,
+)
 from fqi.mdp.archive import open_archive
 from fqi.mdp.samples import Numbers
 from fqi.mdp.transitions import check_size
+
+Mask = NDArray[np.bool_]
+
+_FLAGS = {
+    **dict.fromkeys(["1", "1.0", "1,0", "true", "t", "yes", "y", "x"], 1.0),
+    **dict.fromkeys(["wahr", "vrai", "verdadero"], 1.0),
+    **dict.fromkeys(["0", "0.0", "0,0", "false", "f", "no", "n", ""], 0.0),
+    **dict.fromkeys(["falsch", "faux", "falso"], 0.0),
+}
+_INTEGER = r"0|-?[1-9]\d*"
+_WHOLE = r"[+-]?(0|[1-9]\d*)(\.\d*|,00?)?([eE]\+?\d\d?)?"  # also 12.0, 12,0 and 1.2e+01
+_PLAIN = r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?"
+# 1,234.5 or 1.234,5 or 1 234: digits in groups of three, where the mark's meaning is plain.
+_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([.,'\s])\d{3}(\1\d{3})*((?!\1)[.,]\d+)?")
+
+
+def matching(cells: Any, pattern: str) -> Mask:
+    return np.asarray(pc.match_substring_regex(cells, f"^({pattern})$"))
+
+
+def tidied(cells: Any) -> Any:
+    """Without blanks around them, or quotation marks that a blank hid from the parser."""
+    cells = pc.utf8_trim_whitespace(cells)
+    if pc.any(pc.starts_with(cells, '"')).as_py():
+        cells = pc.replace_substring_regex(cells, '^"([^"]*)"$', r"\1")
+    return cells
+
+
+def names_in(cells: Any) -> Any:
+    """The `tidied` cells, with accents and spaces in one form."""
+    if not pc.all(pc.string_is_ascii(cells), min_count=0).as_py():
+        composed = (unicodedata.normalize("NFC", cell) for cell in cells.to_pylist())
+        cells = pa.array([cell.replace("\xa0", " ").strip("\u200b\ufeff") for cell in composed])
+    return tidied(cells)
+
+
+def integers_in(names: Any) -> Numbers:
+    """The integer that each name spells, or nan. 007 is a name, and beside a name, so is 1.0."""
+    values = _floats(names, matching(names, _INTEGER))
+    others = np.isnan(values) & np.asarray(pc.not_equal(names, ""))
+    spelled = pc.replace_substring(names.filter(others), "−", "-")
+    if others.any() and matching(spelled, _WHOLE).all():
+        whole = numbers_in(spelled)
+        if (whole == np.floor(whole)).all():
+            values[others] = whole
+    return values
+
+
+def flags_in(names: Any) -> Numbers:
+    """1 for true, 0 for false or nothing, and nan for anything else."""
+    values = np.array([_FLAGS.get(name.lower(), _number(name)) for name in names.to_pylist()])
+    return np.where(np.isin(values, (0, 1)), values, np.nan)
+
+
+def numbers_in(cells: Any) -> Numbers:
+    """Cells such as 0.25, 0,25, 25% and 1/4 as numbers. Anything else becomes nan."""
+    try:
+        return np.asarray(pc.cast(cells, pa.float64()))
+    except pa.ArrowInvalid:
+        cells = tidied(cells)
+    plain = matching(cells, _PLAIN)
+    values = _floats(pc.replace_substring(cells, ",", "."), plain)
+    if not plain.all():
+        others = cells.filter(~plain)
+        distinct = pc.unique(others)
+        numbers = np.array([_number(text) for text in distinct.to_pylist()])
+        values[~plain] = numbers[np.asarray(pc.index_in(others, distinct))]
+    return values
+
+
+def padded_decimals(cells: Any) -> NDArray[np.int32]:
+    """How many decimals a number has that ends in 0: 3 for 0.500 and for 50.0%. Otherwise 0."""
+    cells = pc.utf8_rtrim(cells, ' "')
+    is_percent = np.asarray(pc.ends_with(cells, "%"))
+    is_padded = np.asarray(pc.ends_with(pc.utf8_rtrim(cells, " %"), "0"))
+    digits = pc.replace_substring_regex(cells.filter(is_padded), r"^.*[.,](\d*)[ %]*$|^.*$", r"\1")
+    decimals = np.zeros(len(cells), dtype=np.int32)
+    decimals[is_padded] = np.asarray(pc.utf8_length(digits)) + 2 * is_percent[is_padded]
+    return decimals
+
+
+def ambiguous(cells: Any, separator: str) -> Mask:
+    """Which numbers, such as 1,250, have a mark that may group thousands.
+
+    It is a decimal mark if the other numbers use it so. Where none has a mark, semicolons between
+    the cells go with commas, and all else with points.
+    """
+    doubtful = matching(cells, r"[^\d.,]*[1-9]\d{0,2}[.,]\d{3}[^\d.,eE]*")
+    if not doubtful.any():
+        return doubtful
+    others = cells.filter(~doubtful)
+    decimal = {mark for mark in ".," if matching(others, f"[^{mark}]*[{mark}][^.,]*").any()}
+    grouping = {mark for mark in ".," if matching(others, rf".*[{mark}]\d{{3}}[{mark}].*").any()}
+    decimal = decimal or {"," if separator == ";" else "."}
+    if len(decimal) > 1 or decimal & grouping:
+        return doubtful
+    has_decimal_mark: Mask = np.asarray(pc.match_substring(cells, decimal.pop()))
+    return doubtful & ~has_decimal_mark
+
+
+def _floats(cells: Any, valid: Mask) -> Numbers:
+    values = np.full(len(cells), np.nan)
+    values[valid] = np.asarray(pc.cast(cells.filter(valid), pa.float64()))
+    return values
+
+
+def _number(text: str) -> float:
+    numerator, slash, denominator = text.replace("−", "-").partition("/")
+    try:
+        if slash:
+            return _decimal(numerator) / _decimal(denominator)
+        return _decimal(numerator[:-1]) / 100 if text.endswith("%") else _decimal(numerator)
+    except (ValueError, ZeroDivisionError):
+        return math.nan
+
+
+def _decimal(text: str) -> float:
+    text = text.strip()
+    if (match := _GROUPED.fullmatch(text)) and (match[1] not in ".," or match[2] or match[3]):
+        text = text.replace(match[1], "")
+    return float(text.replace(",", "."))
+
 
 Codes = NDArray[np.int32]
 
@@ -66,7 +201,7 @@ class Rows:
         return _labels([self.columns[column] for column in columns])
 
     def numbers(self, column: str) -> Numbers:
-        values = cells.numbers_in(self.columns[column])
+        values = numbers_in(self.columns[column])
 
         def cause(row: int) -> str:
             text = self.text(column, row)
@@ -77,7 +212,7 @@ class Rows:
 
     def flags(self, column: str) -> Mask:
         names, (codes,) = self.labels(column)
-        values = cells.flags_in(names)[codes]
+        values = flags_in(names)[codes]
         self.refuse(
             np.isnan(values),
             lambda row: (
@@ -99,10 +234,10 @@ def refuse_unread_end(rows: Rows, could_end: Callable[[Mask], Any]) -> None:
             continue
         if _QUANTITIES.fullmatch(key) and not is_inverted:
             continue
-        if np.isnan(cells.flags_in(_labels([_as_text(column[:100])]).names)).any():
+        if np.isnan(flags_in(_labels([_as_text(column[:100])]).names)).any():
             continue  # which spares reading the whole of it
         names, (codes,) = _labels([_as_text(column)])
-        values = cells.flags_in(names)
+        values = flags_in(names)
         if np.isnan(values).any() or not could_end(values[codes] == (0 if is_inverted else 1)):
             continue
         if is_inverted:
@@ -168,7 +303,7 @@ def _read_csv(text: Text, required: Sequence[str], chosen: Chosen, match: _Match
     rows = replace(rows, printed=printed)
     titled = max(i for i, title in enumerate(header.titles) if title.strip()) + 1
     if header.separator == "," and titled < len(header.titles):
-        spilt = cells.matching(table[titled], r"\d+")
+        spilt = matching(table[titled], r"\d+")
         rows.refuse(spilt, lambda _: f"a number has no title above it{_COMMA_ADVICE}")
     if may_have_commas:
         _refuse_ambiguous(rows, header.separator)
@@ -266,7 +401,7 @@ def _refuse_ambiguous(rows: Rows, separator: str) -> None:
     numbers = pa.chunked_array(chunks, pa.string())
     if separator != ";" and not pc.any(pc.match_substring(numbers, ",")).as_py():
         return
-    if (bad := np.flatnonzero(cells.ambiguous(numbers, separator))).size:
+    if (bad := np.flatnonzero(ambiguous(numbers, separator))).size:
         text = numbers[bad[0]].as_py().strip()
         raise ValueError(
             f"{rows.place(bad[0] % len(rows.columns['state']))}: {text!r} is ambiguous; "
@@ -344,7 +479,7 @@ def _labels(columns: list[Any]) -> Labels:
     encoded = joined.dictionary_encode()
     names = encoded.chunks[-1].dictionary  # every chunk has the whole of it
     codes = np.concatenate([np.asarray(chunk.indices) for chunk in encoded.chunks])
-    if not (tidy := cells.names_in(names)).equals(names):
+    if not (tidy := names_in(names)).equals(names):
         merged = tidy.dictionary_encode()
         names, codes = merged.dictionary, np.asarray(merged.indices)[codes]
     return Labels(names, codes.reshape(len(columns), -1))

@@ -1,9 +1,19 @@
-"""Reading a user's text file, whichever system saved it."""
+"""Reading a user's text file, whichever system saved it.
 
+Finding a table's header, and in it the columns under their usual names.
+"""
+
+import csv
+import difflib
 import mmap
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+
+from fqi.checks import unknown_name
 
 Text = bytes | mmap.mmap
 
@@ -36,3 +46,117 @@ def read_utf8(path: Path) -> Text:
         raise ValueError(
             "it is not text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8"
         ) from None
+
+
+Chosen = Mapping[str, str | None]  # the user's own title for a column, or None for no such column
+
+TABLE_COLUMNS = ("state", "action", "next_state", "probability", "reward")
+ENDS = ("terminated", "done")  # they differ only in a log, at a time limit
+
+_SEPARATORS = ",;\t"
+_SEARCHED_LINES, _SEARCHED_BYTES = 100, 100_000
+
+# What each column may be called, as `title_key` spells it.
+_STATE, _ID = "(state|obs|observation)s?", "(id|idx|index)?"
+_BEFORE, _AFTER = "(from|source|current|cur|t)", "(next|new|to|target|prime|2|t1|tp1)"
+_SPELLINGS = {
+    "state": f"{_ID}{_BEFORE}?{_STATE}{_BEFORE}?{_ID}|s|st|from|sources?|src",
+    "action": f"{_ID}(action|act)s?t?{_ID}|a|at",
+    "next_state": f"{_ID}({_AFTER}{_STATE}|{_STATE}{_AFTER}){_ID}|s(next|prime|2|p|t1|tp1)"
+    "|nexts?|ns|to|successors?|targets?|destinations?|dest|dst",
+    "probability": "(transition|trans)?(probability|probabilities|proba|probs?)|p|pr",
+    "reward": "(reward|rew|rwd)s?t?|r|rt",
+    "terminated": "(is)?(terminated|terminates|termination|terminal|term|absorbing|absorbed)s?",
+    "done": "(is)?(done|episodeend)s?",
+    "truncated": "(is|timelimit)?(truncated|truncation|trunc|timeout)s?",
+}
+
+
+@dataclass(frozen=True)
+class Header:
+    """The line that names a table's columns."""
+
+    line: int
+    end: int  # where the next line starts in the text
+    separator: str
+    titles: list[str]
+    found: int  # how many of the wanted columns it names
+
+
+def find_header(text: Text, columns: Sequence[str], chosen: Chosen) -> Header | None:
+    """The first line that names the most of `columns`, if that is at least two."""
+    own = {title_key(title): column for column, title in chosen.items() if title}
+    best, most, end = None, 1, 0
+    lines = text[:_SEARCHED_BYTES].splitlines(keepends=True)[:_SEARCHED_LINES]
+    for number, line in enumerate(lines, start=1):
+        end += len(line)
+        decoded = line.decode(errors="ignore")  # the search may end inside a character
+        for separator in _SEPARATORS:
+            titles = next(csv.reader([decoded], delimiter=separator, skipinitialspace=True))
+            named = {own.get(title_key(title)) or meaning(title) for title in titles}
+            if (found := len(named.intersection(columns))) > most:
+                best, most = Header(number, end, separator, titles, found), found
+        if most == len(columns):
+            break
+    return best
+
+
+def match_columns(
+    titles: Sequence[str], required: Sequence[str], optional: Sequence[str], chosen: Chosen
+) -> dict[str, int]:
+    """Where each column is among `titles`: as chosen, or by its full name, or by another."""
+    positions = {}
+    for column, title in chosen.items():
+        if column not in (*required, *optional):
+            raise unknown_name("column", column, (*required, *optional))
+        if title is not None:
+            exact = [i for i, t in enumerate(titles) if t.strip() == title]
+            alike = [i for i, t in enumerate(titles) if title_key(t) == title_key(title)]
+            if not alike:
+                raise unknown_name("title", title, titles)
+            positions[column] = _only(exact or alike, titles, column)
+    unread = [i for i in range(len(titles)) if i not in positions.values()]
+    for column in (*required, *optional):
+        matches = [i for i in unread if meaning(titles[i]) == column]
+        full = [i for i in matches if _letters(titles[i]).removesuffix("s") == _letters(column)]
+        if matches and column not in chosen:
+            positions[column] = _only(full or matches, titles, column)
+    if missing := [column for column in required if column not in positions]:
+        raise ValueError(
+            f"there is no column for {', '.join(missing)} among {', '.join(map(repr, titles[:20]))}"
+            f"; name it with --columns {missing[0]}=TITLE"
+        )
+    if "reward" in optional and "reward" not in {*positions, *chosen}:
+        keys = {title_key(titles[i]): titles[i] for i in unread}
+        if near := difflib.get_close_matches("reward", keys, n=1, cutoff=0.8):
+            raise ValueError(
+                f"{keys[near[0]]!r} may be the reward; say so with --columns "
+                f"reward={keys[near[0]]!r}, or ignore it with --columns reward=none"
+            )
+    return positions
+
+
+def title_key(title: str) -> str:
+    """A title without case, spacing, punctuation or a remark in brackets."""
+    return _letters(re.sub(r"(?<=.)[(\[].*", "", title.strip()))
+
+
+def _letters(title: str) -> str:
+    title = re.sub("(?<=.)['\u2019\u2032]", "prime", title.casefold())
+    return re.sub(r"[\W_]", "", title)
+
+
+def meaning(title: str) -> str | None:
+    """The column that a title usually stands for."""
+    key = title_key(title)
+    return next((column for column, names in _SPELLINGS.items() if re.fullmatch(names, key)), None)
+
+
+def _only(positions: list[int], titles: Sequence[str], column: str) -> int:
+    if len(positions) > 1:
+        first, second = (titles[i] for i in positions[:2])
+        raise ValueError(
+            f"both {first!r} and {second!r} could be the {column}; "
+            f"rename one, or choose with --columns {column}=TITLE"
+        )
+    return positions[0]

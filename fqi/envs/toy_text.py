@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from fqi.mdp import MDP
-from fqi.mdp.steps import enumerate_steps
+from fqi.mdp.builders import enumerate_steps
 
 # Gymnasium gives these only in its documentation.
 _ACTION_NAMES = {

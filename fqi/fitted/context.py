@@ -20,7 +20,7 @@ from fqi.fitted.rollouts import Sampler
 from fqi.fitted.slot import Slot
 from fqi.logger import Logger
 from fqi.mdp import Table
-from fqi.mdp.matrix import transition_matrix
+from fqi.mdp.record import transition_matrix
 from fqi.mdp.samples import Numbers, Samples
 
 

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fqi.cores import thread_count
 from fqi.fitted.architecture import Parameters, scale_output
 from fqi.fitted.context import Context
 from fqi.fitted.diagnostics import diagnose, diagnose_on_request
@@ -23,6 +22,7 @@ from fqi.fitted.settings import Settings
 from fqi.fitted.snapshots import TABLES
 from fqi.logger import Logger, Row
 from fqi.mdp import Table
+from fqi.system import thread_count
 
 if TYPE_CHECKING:
     import pandas as pd

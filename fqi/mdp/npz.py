@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 from fqi.checks import check_version, real_array
 from fqi.mdp.archive import Archive, open_archive
 from fqi.mdp.record import FORMAT_VERSION, HORIZONS, MDP
-from fqi.mdp.rounding import UnexplainedSumError, loosely_rescaled
-from fqi.mdp.transitions import END, check_size
+from fqi.mdp.transitions import END, UnexplainedSumError, check_size, loosely_rescaled
 
 _REQUIRED = ("state", "action", "next_state", "prob", "reward")
 _SCALARS = ("horizon", "discount", "format_version")

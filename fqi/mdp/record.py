@@ -1,4 +1,11 @@
-"""A finite MDP, validated once and then immutable: the kernels trust what it holds."""
+"""Arrays as attributes that cannot be changed, since the kernels trust what they hold.
+
+A finite MDP, validated once and then immutable: the kernels trust what it holds.
+
+An MDP's transitions as a SciPy matrix.
+
+An MDP's fields other than its transitions: each is checked, and given one type.
+"""
 
 import copy
 import hashlib
@@ -12,14 +19,55 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from fqi import _core
-from fqi.checks import FRACTION, Interval, plain_array
-from fqi.mdp import fields
+from fqi.checks import COUNT, FRACTION, Interval, plain_array, real_array
 from fqi.mdp.archive import write_archive
-from fqi.mdp.arrays import list_transitions
-from fqi.mdp.locked import locked, view
-from fqi.mdp.outcomes import Outcomes, allowed_pairs, in_order, split_rewards
-from fqi.mdp.steps import Step, enumerate_steps
-from fqi.mdp.transitions import Transitions, checked_list, listed_shape, normalised, sparse_rows
+from fqi.mdp.builders import Step, enumerate_steps, list_transitions
+from fqi.mdp.transitions import (
+    Outcomes,
+    Transitions,
+    allowed_pairs,
+    check_size,
+    checked_list,
+    in_order,
+    listed_shape,
+    normalised,
+    rescaled,
+    sparse_rows,
+    split_rewards,
+)
+
+
+def locked(array: NDArray[Any]) -> NDArray[Any]:
+    """A read-only array that owns its data, so that no view of it can be unlocked."""
+    owner: NDArray[Any] = np.require(array, requirements=["C", "OWNDATA"])
+    owner.flags.writeable = False
+    return owner
+
+
+class _View:
+    """An attribute that gives a new view of the `locked` array stored under its name, or None.
+
+    The array itself could be unlocked, and even a read-only one reshaped or resized in place.
+    """
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, instance: object, owner: type) -> Any:
+        if instance is None:
+            return self
+        array = vars(instance)[self._name]
+        return None if array is None else array.view()
+
+    def __set__(self, instance: object, value: object) -> NoReturn:
+        # Without this method, the stored array would take precedence over __get__.
+        raise AttributeError(f"{self._name} cannot be changed")
+
+
+def view() -> Any:
+    """A _View, for an attribute that is annotated with its array's type."""
+    return _View()
+
 
 Table = NDArray[np.float64]  # one number per pair: (S, A)
 
@@ -70,16 +118,16 @@ class MDP:
         action_names: Sequence[str] | None = None,
         grid_shape: Sequence[int] | None = None,
     ) -> None:
-        rewards = fields.checked_rewards(reward)
+        rewards = checked_rewards(reward)
         per_transition = rewards.ndim == 1
         shape = listed_shape(state, action, rewards.size) if per_transition else rewards.shape
         num_states, num_actions = shape
         self._set(
             num_states=num_states,
             num_actions=num_actions,
-            state_names=fields.checked_names("state_names", state_names, num_states),
-            action_names=fields.checked_names("action_names", action_names, num_actions),
-            grid_shape=fields.checked_grid_shape(grid_shape, num_states),
+            state_names=checked_names("state_names", state_names, num_states),
+            action_names=checked_names("action_names", action_names, num_actions),
+            grid_shape=checked_grid_shape(grid_shape, num_states),
             discount=DEFAULT_DISCOUNT,
             horizon=DEFAULT_HORIZON,
             features=None,
@@ -102,7 +150,7 @@ class MDP:
         self._set(
             rewards=rewards,
             allowed=allowed,
-            initial=fields.checked_initial(initial, num_states),
+            initial=checked_initial(initial, num_states),
             _transitions=sparse_rows(listed, shape),
             _outcomes=outcomes,
         )
@@ -257,7 +305,7 @@ class MDP:
     def _place(self, pair: int) -> str:
         """Describe the pair s * A + a, for messages."""
         s, a = divmod(int(pair), self.num_actions)
-        state, action = fields.label(self.state_names, s), fields.label(self.action_names, a)
+        state, action = label(self.state_names, s), label(self.action_names, a)
         return f"state {state}, action {action}"
 
     def _check_finite(self, rewards: Table, allowed: NDArray[np.bool_]) -> None:
@@ -269,7 +317,7 @@ class MDP:
 
     def _check_allowed(self, allowed: NDArray[np.bool_]) -> None:
         if (bad := np.flatnonzero(~allowed.any(axis=1))).size:
-            state = fields.label(self.state_names, int(bad[0]))
+            state = label(self.state_names, int(bad[0]))
             raise ValueError(f"state {state} has no allowed action")
 
     def _set_options(
@@ -282,7 +330,7 @@ class MDP:
             stated["horizon"] = HORIZONS.integer("horizon", horizon)
         self._set(_stated=stated, **stated)
         if features is not None:
-            self._set(features=fields.checked_features(features, self.num_states))
+            self._set(features=checked_features(features, self.num_states))
 
     def _set(self, **attributes: object) -> None:
         for name, value in attributes.items():
@@ -304,3 +352,69 @@ class MDP:
             f"MDP({self.num_states} states, {self.num_actions} actions, "
             f"discount={self.discount}, horizon={self.horizon})"
         )
+
+
+def transition_matrix(mdp: MDP) -> Any:
+    """Sparse (S * A, S). Row s * A + a lacks of 1 the probability that (s, a) ends the episode."""
+    from scipy import sparse
+
+    rows, shape = mdp._transitions, (mdp.rewards.size, mdp.num_states)
+    return sparse.csr_array((rows.prob, rows.successor, rows.row_start), shape=shape)
+
+
+def checked_rewards(reward: ArrayLike) -> NDArray[np.float64]:
+    reward = plain_array("reward", reward)
+    check_size("transitions" if reward.ndim == 1 else "pairs", reward.size)
+    rewards = real_array("reward", reward)
+    if rewards.ndim not in (1, 2) or not rewards.size:
+        raise ValueError(
+            "reward must have shape (states, actions), or an entry per transition, "
+            f"not shape {rewards.shape}"
+        )
+    return rewards
+
+
+def checked_initial(initial: ArrayLike | None, num_states: int) -> NDArray[np.float64]:
+    if initial is None:
+        return np.full(num_states, 1 / num_states)
+    initial = real_array("initial", initial, (num_states,))
+    if (bad := np.flatnonzero(~(initial >= 0))).size:
+        raise ValueError(f"initial, state {bad[0]}: {initial[bad[0]]} is not a probability")
+    group, wanted = np.zeros(num_states, dtype=int), np.ones(1, dtype=bool)
+    return rescaled(initial.copy(), group, wanted, lambda _: "the initial probabilities")
+
+
+def checked_features(features: ArrayLike, num_states: int) -> NDArray[np.float32]:
+    features = real_array("features", features)
+    if features.ndim != 2 or len(features) != num_states or not features.size:
+        raise ValueError(f"features must have shape ({num_states}, D), not {features.shape}")
+    if (bad := np.argwhere(~(np.abs(features) <= np.finfo(np.float32).max))).size:
+        s, d = bad[0]
+        raise ValueError(f"state {s}: feature {d} is {features[s, d]}, not a finite float32")
+    return features.astype(np.float32)
+
+
+def checked_names(kind: str, names: Sequence[str] | None, count: int) -> tuple[str, ...] | None:
+    if names is None:
+        return None
+    # A list is not made an array of text, which would pad every name to the longest.
+    shape = np.shape(names if isinstance(names, np.ndarray) else np.array(names, dtype=object))
+    if shape != (count,):
+        raise ValueError(f"{kind} must list {count} names, not have shape {shape}")
+    if set(map(type, names)) == {str}:
+        return tuple(names)
+    return tuple(n.decode(errors="replace") if isinstance(n, bytes) else str(n) for n in names)
+
+
+def label(names: Sequence[str] | None, index: int) -> str:
+    """A state or an action, for messages."""
+    return repr(names[index]) if names else str(index)
+
+
+def checked_grid_shape(shape: Sequence[int] | None, num_states: int) -> tuple[int, ...] | None:
+    if shape is None:
+        return None
+    height, width = (COUNT.integer("grid_shape", n) for n in real_array("grid_shape", shape, (2,)))
+    if height * width != num_states:
+        raise ValueError(f"grid_shape {height} x {width} does not match the {num_states} states")
+    return height, width

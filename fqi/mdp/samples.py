@@ -7,10 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from fqi.checks import plain_array, real_array
-from fqi.mdp.fields import label
-from fqi.mdp.locked import locked, view
-from fqi.mdp.matrix import transition_matrix
-from fqi.mdp.record import MDP
+from fqi.mdp.record import MDP, label, locked, transition_matrix, view
 from fqi.mdp.transitions import END
 
 Indices = NDArray[np.int64]

@@ -1,19 +1,27 @@
-"""From a list of transitions to validated sparse rows, in memory proportional to the list."""
+"""From a list of transitions to validated sparse rows, in memory proportional to the list.
+
+Rewards that depend on how a step turns out: r(s, a, s'), or a distribution given all three.
+
+Probabilities that sum to 1 only roughly. They are rescaled where rounding explains the gap.
+
+Three times 0.333 is 1, rounded. 0.985 and 0.006 are not, and what they lack could go anywhere.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from fqi.checks import plain_array, real_array
-from fqi.mdp.rounding import Decimals, rescaled
 
 END = -1  # the successor that ends an episode
 MAX_SIZE = 10**8  # of pairs and of transitions, so that an index of either fits in int32
 
 _Numbers = NDArray[np.float64]
+Decimals = Callable[[NDArray[np.bool_]], NDArray[np.integer]]  # as printed, of the masked entries
 
 
 class Listed(NamedTuple):
@@ -157,3 +165,176 @@ def _indices(name: str, values: ArrayLike, count: int, limit: int) -> NDArray[np
             f"{name}s run from 0 to {limit - 1}"
         )
     return array.astype(np.int32, copy=False)
+
+
+_KEYS_PER_PAIR = MAX_SIZE + 1  # any state, or END
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    """Each possible outcome of each allowed pair, in the order of pair and successor.
+
+    Unlike in `Transitions`, a successor may occur several times, and so may the episode's end.
+    """
+
+    key: NDArray[np.int64]  # stands for the pair and the successor
+    prob: _Numbers
+    reward: _Numbers
+
+    def draw_rewards(self, pair: Any, successor: Any, rng: np.random.Generator) -> _Numbers:
+        """For each transition that was drawn, the reward of one of its outcomes."""
+        key = _key(pair, successor)
+        first, end = self.key.searchsorted(key), self.key.searchsorted(key, side="right")
+        low, high = self._cumulative[first], self._cumulative[end]
+        chosen = self._cumulative.searchsorted(rng.uniform(low, high), side="right") - 1
+        rewards: _Numbers = self.reward[np.minimum(chosen, end - 1)]
+        return rewards
+
+    def listed(self, num_actions: int) -> dict[str, NDArray[Any]]:
+        """The arguments of the MDP that has these outcomes."""
+        pair, shifted = np.divmod(self.key, _KEYS_PER_PAIR)
+        state, action = np.divmod(pair.astype(np.int32), num_actions)
+        arrays = {
+            "state": state,
+            "action": action,
+            "next_state": shifted.astype(np.int32) + END,
+            "prob": self.prob,
+            "reward": self.reward,
+        }
+        return with_every_action(arrays, num_actions)
+
+    @cached_property
+    def _cumulative(self) -> _Numbers:
+        """The running sum of each outcome's probability given its successor, from 0."""
+        transition = np.cumsum(np.diff(self.key, prepend=self.key[0]) != 0)
+        conditional = self.prob / np.bincount(transition, self.prob)[transition]
+        return np.concatenate([[0], conditional.cumsum()])
+
+
+def allowed_pairs(listed: Listed, reward: _Numbers, shape: tuple[int, int]) -> NDArray[np.bool_]:
+    """A pair is forbidden if it has no transitions, or pays -inf in one of them.
+
+    A transition of probability 0 forbids its pair only if the pair has no possible one.
+    """
+    possible, forbidding = listed.prob > 0, reward == -np.inf
+    allowed = np.zeros(shape[0] * shape[1], dtype=bool)
+    allowed[listed.pair] = True
+    if forbidding.any():
+        allowed[listed.pair[forbidding]] = False
+        allowed[listed.pair[possible]] = True
+        allowed[listed.pair[possible & forbidding]] = False
+    return allowed.reshape(shape)
+
+
+def in_order(listed: Listed, reward: _Numbers) -> tuple[Listed, _Numbers]:
+    """Copies that are sorted by pair and successor."""
+    order = np.argsort(_key(listed.pair, listed.successor), kind="stable")
+    return listed.pick(order), reward[order]
+
+
+def split_rewards(
+    listed: Listed, reward: _Numbers, allowed: NDArray[np.bool_]
+) -> tuple[_Numbers, Outcomes | None]:
+    """The (S, A) expected rewards, and the outcomes unless every pair always pays the same.
+
+    The transitions must be `in_order`, and their probabilities must sum to 1.
+    """
+    possible = (listed.prob > 0) & allowed.ravel()[listed.pair]
+    if not possible.all():
+        listed, reward = listed.pick(possible), reward[possible]
+    pair = listed.pair
+    expected = np.full(allowed.size, -np.inf)
+    expected[pair] = reward  # exact where it is certain
+    changes = (reward[1:] != reward[:-1]) & (pair[1:] == pair[:-1])
+    varies = np.zeros(allowed.size, dtype=bool)
+    varies[pair[1:][changes]] = True
+    if not varies.any():
+        return expected.reshape(allowed.shape), None
+    expected[varies] = np.bincount(pair, listed.prob * reward, allowed.size)[varies]
+    outcomes = Outcomes(_key(pair, listed.successor), listed.prob, reward)
+    return expected.reshape(allowed.shape), outcomes
+
+
+def with_every_action(arrays: dict[str, Any], num_actions: int) -> dict[str, Any]:
+    """An MDP counts actions up to the last one listed, so list it if it is forbidden everywhere."""
+    if arrays["action"].max() == num_actions - 1:
+        return arrays
+    row = {"state": 0, "action": num_actions - 1, "next_state": END, "prob": 0, "reward": -np.inf}
+    return {name: np.append(column, row[name]) for name, column in arrays.items()}
+
+
+def _key(pair: Any, successor: Any) -> NDArray[np.int64]:
+    key: NDArray[np.int64] = np.multiply(pair, _KEYS_PER_PAIR, dtype=np.int64)
+    key += successor - END
+    return key
+
+
+LARGEST_GAP = 0.01 + 1e-12
+
+_EXACT = 1e-12
+_SINGLE_PRECISION = 2 * float(np.finfo(np.float32).eps)  # times the root of the number of terms
+_MOST_DECIMALS, _LEAST_DIGITS = 9, 3
+
+
+class UnexplainedSumError(ValueError):
+    """Probabilities are further from summing to 1 than rounding explains."""
+
+
+def rescaled(
+    prob: _Numbers,
+    group: NDArray[np.integer],
+    wanted: NDArray[np.bool_],
+    subject: Callable[[int], str],
+    decimals: Decimals | None = None,
+) -> _Numbers:
+    """Make each `wanted` group of probabilities sum to 1. `subject` names one, for messages."""
+    sums = np.where(wanted, np.bincount(group, prob, wanted.size), 1.0)
+    is_off = ~(np.abs(sums - 1) <= _EXACT)
+    if not is_off.any():
+        return prob
+    terms = np.bincount(group, prob > 0, wanted.size)
+    gap = np.abs(sums - 1) - _SINGLE_PRECISION * np.sqrt(terms)
+    is_bad = ~(gap <= 0)
+    if is_bad.any():
+        among = is_bad[group] & (prob > 0)
+        printed = decimals(among) if decimals else 0
+        errors = _rounding_errors(prob[among], group[among], printed, wanted.size)
+        explained = np.bincount(group[among], errors, wanted.size)
+        # A half is rounded up: 0.063 and 0.938 may be sixteenths, but 0.5 and 0.49 lack something.
+        is_bad &= ~np.where(sums > 1, gap <= explained, 1 - sums < explained * (1 - 1e-4))
+        is_bad |= np.abs(sums - 1) > LARGEST_GAP
+    if is_bad.any():
+        first = int(is_bad.argmax())
+        raise UnexplainedSumError(f"{subject(first)} sum to {sums[first]:.8g}, not to 1")
+    scaled: _Numbers = prob / np.where(is_off, sums, 1)[group]
+    return scaled
+
+
+def loosely_rescaled(prob: _Numbers, group: NDArray[np.integer]) -> _Numbers:
+    """As format version 1 promised: any sum within 0.01 of 1 becomes 1."""
+    sums = np.bincount(group, prob)
+    scaled: _Numbers = prob / np.where(np.abs(sums - 1) <= LARGEST_GAP, sums, 1)[group]
+    return scaled
+
+
+def _rounding_errors(
+    prob: _Numbers, group: NDArray[np.integer], printed: NDArray[np.integer] | int, size: int
+) -> _Numbers:
+    """Half a unit in the last place, whether a group has so many decimals or significant digits.
+
+    A group was rounded to at least the length of its longest number, as zeros may be left off.
+    Only a number with three digits or more may have been rounded by itself: 0.667 beside 1/3.
+    """
+    is_single = prob == prob.clip(max=2).astype(np.float32)
+    tolerance = prob * np.where(is_single, np.finfo(np.float32).eps / 2, _EXACT)
+    decimals = np.full(prob.size, 17)
+    for places in range(_MOST_DECIMALS, -1, -1):
+        decimals[np.abs(prob.clip(max=2).round(places) - prob) <= tolerance] = places
+    decimals = np.maximum(decimals, printed)
+    zeros = -np.floor(np.log10(prob)).astype(int) - 1  # after the point
+    most_decimals, most_digits = np.zeros(size, dtype=int), np.full(size, _LEAST_DIGITS)
+    np.maximum.at(most_decimals, group, decimals)
+    np.maximum.at(most_digits, group, decimals - zeros)
+    shared = np.minimum(most_decimals[group], most_digits[group] + zeros)
+    errors: _Numbers = 0.5 * 0.1 ** np.where(decimals - zeros >= _LEAST_DIGITS, decimals, shared)
+    return errors

@@ -15,9 +15,9 @@ from contextlib import contextmanager
 from functools import partial
 from multiprocessing.connection import wait
 
-from fqi.cores import usable_cores
 from fqi.logger import Row
 from fqi.runs.job import Job, Outcome, Report
+from fqi.system import usable_cores
 from fqi.worker import Worker, WorkerDied
 
 

@@ -22,11 +22,11 @@ from typing import Any
 import fqi
 from fqi.fields import SEEDS
 from fqi.logger import Row, format_row
-from fqi.progress_bar import progress_bar
 from fqi.run_folder import DAMAGED, DONE, STATUSES
 from fqi.runs.identity import identity
 from fqi.runs.job import Job, Outcome, Report, check_locks, is_running, source_digest
 from fqi.runs.pool import handling, run_jobs
+from fqi.system import progress_bar
 
 MAX_RUNS = 100_000
 

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import fqi
 from fqi.analysis.solutions import draw_solution
 from fqi.cli import main
-from fqi.envs.rendering import find_directions
+from fqi.envs.grids import find_directions
 
 from examples import forest, from_rows, one_state
 

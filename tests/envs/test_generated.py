@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 import fqi
-from fqi.mdp.matrix import transition_matrix
+from fqi.mdp.record import transition_matrix
 
 from dense import random_problem
 

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from fqi.analysis import style
 from fqi.deep.formats import SCORES, SCORES_FILE
-from fqi.envs.origin import reading
+from fqi.files import reading
 from fqi.logger import PROGRESS_FILE
 from fqi.run_folder import PARAMS_FILE, read_json
 

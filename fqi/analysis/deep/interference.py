@@ -11,7 +11,7 @@ from fqi.analysis import style
 from fqi.deep.formats import GAINS, GAINS_FILE, GRADIENTS
 from fqi.deep.probes.experts import OFFSETS
 from fqi.deep.probes.gains import TARGETS
-from fqi.envs.origin import reading
+from fqi.files import reading
 
 _LOSSES = {"td": "one-step TD loss", "lambda": "TD(λ) loss", "mc": "Monte-Carlo loss"}
 _OBJECTIVES = _LOSSES | {"value": "value"}

@@ -11,7 +11,7 @@ from fqi.checks import COUNT, FRACTION, Interval
 from fqi.cli.deep.tool import ONE, changes, outputs, tool_parser
 from fqi.cli.flags import Parser, number
 from fqi.cli.outputs import user_path
-from fqi.progress_bar import progress_bar
+from fqi.system import progress_bar
 
 if TYPE_CHECKING:
     from fqi.deep.plan import Plan

@@ -20,8 +20,8 @@ from fqi.deep.envs.problems import Problem, load_source, make_env, sampled_probl
 from fqi.deep.envs.vector import Env, GymEnvironments, Maker
 from fqi.deep.settings import ATARI, Settings
 from fqi.deep.step import Array, Flags
-from fqi.envs.origin import reading
-from fqi.envs.rendering import grid_shape
+from fqi.envs.grids import grid_shape
+from fqi.files import reading
 from fqi.gym import MDPEnv
 from fqi.mdp import MDP
 

@@ -17,8 +17,8 @@ from fqi.deep.settings import ATARI, Settings
 from fqi.deep.step import Array, Environments, Flags
 from fqi.envs import ENVIRONMENTS, load_mdp
 from fqi.envs.loading import as_version_1_read, gym_id, is_data_file
-from fqi.envs.origin import reading
 from fqi.envs.toy_text import make_gym, why_not_tabular
+from fqi.files import reading
 from fqi.gym import MDPEnv
 from fqi.learning.oracle import Oracle
 from fqi.mdp import MDP

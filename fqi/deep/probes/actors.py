@@ -13,7 +13,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fqi.cores import usable_cores
 from fqi.deep.actions import among
 from fqi.deep.agents.actor_critic import ActorCritic
 from fqi.deep.agents.elastic import Elastic
@@ -24,7 +23,7 @@ from fqi.deep.plan import Plan
 from fqi.deep.step import Flags
 from fqi.deep.trajectories import read_trajectories, trajectories_file
 from fqi.learning.devices import seeded_torch, using_threads
-from fqi.progress_bar import progress_bar
+from fqi.system import progress_bar, usable_cores
 
 
 class Actor:

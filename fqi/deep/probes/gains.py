@@ -18,7 +18,7 @@ from fqi.deep.agent import Context
 from fqi.deep.formats import GAINS, GAINS_FILE
 from fqi.deep.probes.experts import OFFSETS, Buffer
 from fqi.deep.step import Array, Flags
-from fqi.envs.origin import reading
+from fqi.files import reading
 from fqi.mdp.archive import MAX_UNPACKED_BYTES
 
 TARGETS = ("td", "lambda", "mc")
