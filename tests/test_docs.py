@@ -2,11 +2,12 @@
 
 import dataclasses
 import re
+import shlex
 
 import pytest
 
 import fqi
-from fqi import deep
+from fqi import analysis, deep
 from fqi.cli import main
 from fqi.cli.deep import _TOOLS
 from fqi.cli.listing import SECTIONS
@@ -23,12 +24,44 @@ def text(page):
     return PAGES[page].read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize("page", [page for page in sorted(PAGES) if "```python" in text(page)])
+WITH_EXAMPLES = [page for page in sorted(PAGES) if "```python" in text(page) and page != "tutorial"]
+
+
+@pytest.mark.parametrize("page", WITH_EXAMPLES)
 def test_python_examples_run(page, in_tmp_path):
     names = {}
     for block in re.findall(r"```python\n(.*?)```", text(page), re.DOTALL):
         exec(block, names)
     assert names["result"].status == "finished"
+
+
+def without_numbers(output):
+    return re.sub(r"[+-]?\d[\d.]*", "N", output).split()
+
+
+def test_the_tutorial_runs_and_shows_what_it_says(in_tmp_path, capsys):
+    blocks = re.findall(r'```(\w+)(?: title="(.*?)")?\n(.*?)```', text("tutorial"), re.DOTALL)
+    for language, file, block in blocks:
+        if file:
+            (in_tmp_path / file).write_text(block)
+        elif language == "sh":
+            assert main(shlex.split(block.replace("\\\n", ""))[1:]) == 0
+        elif language == "python":
+            exec(block, {})
+        else:
+            printed = without_numbers(capsys.readouterr().out)
+            assert " ".join(without_numbers(block)) in " ".join(printed)
+    assert (in_tmp_path / "floor.png").exists()
+
+    def gain(folder, column):
+        results, average = fqi.load_results(folder), analysis.Average(last=10)
+        return analysis.paired_differences(
+            results, column, by="wscheme", baseline="pi", average=average
+        ).iloc[0]
+
+    assert gain("runs/floor", "q_error_rms").high < 0
+    assert abs(gain("runs/floor", "returns_normalized").value) < 0.05
+    assert gain("runs/office", "returns_normalized").low > 0.2
 
 
 @pytest.mark.parametrize("page", sorted(PAGES))
