@@ -7,7 +7,7 @@ PACKAGE := PYTHONWARNINGS=ignore $(INSTALL) --no-build-isolation --editable
 KERNELS := $(wildcard fqi/_core/*.pyx fqi/_core/*.pxd fqi/_core/*/*.hpp)
 TEST_EXTRAS := $(addprefix .venv/extra-,checks atari cluster notebooks tensorboard)
 
-.PHONY: run build test test-slow test-wheel test-lowest test-clang test-aarch64 test-sanitizers lint bench
+.PHONY: run build test test-slow test-wheel test-lowest test-clang test-aarch64 test-sanitizers lint docs bench
 
 run: build
 	$(BIN)/python experiments/fqi_sweep.py --wscheme robust_adversarial
@@ -53,6 +53,9 @@ lint: build $(TEST_EXTRAS)
 	$(BIN)/mypy
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/cython-lint fqi/_core/*.pyx fqi/_core/*.pxd
 	$(BIN)/lint-imports
+
+docs: build .venv/extra-docs
+	$(BIN)/mkdocs build
 
 bench: build .venv/extra-atari .venv/extra-benchmarks
 	$(BIN)/python -m benchmarks.main_job

@@ -7,7 +7,7 @@ import sys
 
 from examples import ROOT
 
-_NOT_SOURCE = ".*", "*.egg-info", "__pycache__", "build", "dist", "runs", "wheelhouse"
+_NOT_SOURCE = ".*", "*.egg-info", "__pycache__", "build", "dist", "runs", "site", "wheelhouse"
 
 
 def copy_of_checkout(folder, *also_without):

@@ -58,7 +58,7 @@ def test_the_sdist_has_all_that_building_and_testing_need(source, sdist):
     written = {"PKG-INFO", "setup.cfg"} | authored(source, "fqi.egg-info")
     at_the_top = {
         *("CHANGELOG.md", "CITATION.cff", "LICENSE", "MANIFEST.in", "Makefile", "README.md"),
-        *("constraints.txt", "pyproject.toml", "setup.py"),
+        *("constraints.txt", "mkdocs.yml", "pyproject.toml", "setup.py"),
     }
     assert names - written == authored(source, *folders) | at_the_top
 
