@@ -1,15 +1,10 @@
-"""From `--scheduler` to a client of a cluster that can make runs.
+"""Jobs on a Dask cluster, which need share no file system with this machine.
 
-Handing jobs to a cluster as it has room, and writing what comes back into their folders.
+The `_Dispatcher` claims a run's folder here, and submits its task. A Dask worker makes the run in a
+process of its own and a scratch folder, and sends back its rows and its files through a queue. The
+dispatcher writes those into the folder, and concludes the run.
 
-The one function that is sent to Dask's workers.
-
-What a Dask worker does with an order: it starts a process for it, and relays the messages.
-
-A run in Dask's own process would share torch's generator and its plugins' state with other runs,
-stall the heartbeat, and take them along when it crashed. It could not be stopped, either.
-
-A scheduler in this process, and its workers as Slurm jobs, set up by Dask's configuration.
+With `--scheduler slurm`, the scheduler runs in this process, and its workers are Slurm jobs.
 """
 
 from __future__ import annotations  # Future takes no type argument in older releases of Dask
@@ -38,9 +33,28 @@ from distributed import Client, Future, KilledWorker, Queue, Security, Status, g
 from distributed.utils import silence_logging_cmgr
 
 from fqi.checks import COUNT
-from fqi.runs.job import Job, Outcome, Report, make_result, source_digest
-from fqi.runs.transfer import Ended, Lost, Message, Mirror, Order, Packer, Snapshot, Started
+from fqi.runs.job import ELSEWHERE, NO_ROOM, Job, Outcome, Report, make_result, source_digest
+from fqi.runs.transfer import (
+    Ended,
+    FolderUpdate,
+    FolderWatcher,
+    Lost,
+    Message,
+    Packer,
+    RemoteRun,
+    Started,
+)
 from fqi.worker import Worker, WorkerDied
+
+Upkeep = Callable[[], None]  # to be called now and then, to keep a cluster at strength
+
+_TRIES = 3
+_DIED = "its Dask worker died"
+_POLL_SECONDS = 0.05
+_UPKEEP_SECONDS = 1
+_BATCH_SECONDS = 0.25  # for which a Dask worker gathers a run's messages
+_GIBIBYTES_PER_CORE = 4
+_PRIVATE = "127.0.0.1:0"  # Dask's status pages would otherwise listen on every interface
 
 
 def run_on_cluster(
@@ -57,18 +71,18 @@ def run_on_cluster(
         silence_logging_cmgr(logging.CRITICAL),  # Dask logs tracebacks of what is reported here
         _connected(scheduler, min(workers, len(jobs))) as (client, upkeep),
     ):
-        Dispatcher(client, jobs, report, rerun=rerun).run(workers, upkeep)
+        _Dispatcher(client, jobs, report, rerun=rerun).run(workers, upkeep)
 
 
 @contextmanager
-def _connected(scheduler: str, workers: int) -> Iterator[tuple[Client, Callable[[], None]]]:
-    """A client, and what to call now and then to keep its cluster at strength."""
+def _connected(scheduler: str, workers: int) -> Iterator[tuple[Client, Upkeep | None]]:
+    """A client of a cluster whose workers have this fqi, and its upkeep if we started it."""
     with ExitStack() as stack:
-        upkeep: Callable[[], None] = lambda: None  # noqa: E731
+        upkeep = None
         if scheduler == "slurm":
-            scheduler, upkeep = stack.enter_context(slurm_cluster(workers))
+            scheduler, upkeep = stack.enter_context(_slurm_cluster(workers))
         client = stack.enter_context(_client(scheduler))
-        for problem in client.run(make_entry(), on_error="ignore").values():
+        for problem in client.run(_remote_function(), on_error="ignore").values():
             if problem:
                 raise ValueError(problem)
         yield client, upkeep
@@ -83,13 +97,8 @@ def _client(address: str) -> Client:
         raise ValueError(f"cannot reach a Dask scheduler at {address} ({error}); {hint}") from None
 
 
-_TRIES = 3
-_POLL_SECONDS, _CENSUS_SECONDS = 0.05, 1
-_DIED = "its Dask worker died"
-
-
 @dataclass(eq=False)
-class _Run:
+class _ClaimedRun:
     """A job whose lock is held. It has a future while it is on the cluster."""
 
     job: Job
@@ -98,9 +107,9 @@ class _Run:
     rerun: bool
     future: Future[str | None] | None = None
     started: bool = False
-    losses: int = 0
+    losses: int = 0  # tries in a row that got no further than `furthest_loss`
     position: int = 0
-    furthest_loss: int = 0  # its position
+    furthest_loss: int = 0  # the furthest position at which it was lost
 
     @property
     def on_last_try(self) -> bool:
@@ -109,29 +118,36 @@ class _Run:
     def withdraw(self) -> None:
         if self.future is not None:
             self.future.release()
-        self.future, self.started = None, False
+        self.future = None
+        self.started = False
 
 
-class Dispatcher:
+class _Dispatcher:
     """A run that loses its worker is sent again, with the files that have come back so far."""
 
     def __init__(self, client: Client, jobs: Sequence[Job], report: Report, *, rerun: bool) -> None:
-        self._client, self._report, self._rerun = client, report, rerun
+        self._client = client
+        self._report = report
+        self._rerun = rerun
         self._waiting = deque(jobs)
-        self._runs: list[_Run] = []
+        self._runs: list[_ClaimedRun] = []
         self._has_warned = False
-        self._entry, self._packer = make_entry(), Packer()
+        self._function = _remote_function()
+        self._packer = Packer()
         self._pieces: dict[str, Future[bytes]] = {}
         self._queue = Queue(_new_key("messages"), client)
 
-    def run(self, workers: int, upkeep: Callable[[], None]) -> None:
+    def run(self, workers: int, upkeep: Upkeep | None) -> None:
         """Make up to `workers` runs at a time. Once the disk is full, no further job starts."""
-        threads, next_census = 0, 0.0
+        threads = 0
+        next_upkeep = 0.0
         try:
             while self._waiting or self._runs:
-                if time.monotonic() > next_census:
-                    upkeep()
-                    threads, next_census = self._count_threads(), time.monotonic() + _CENSUS_SECONDS
+                if time.monotonic() > next_upkeep:
+                    if upkeep:
+                        upkeep()
+                    threads = self._count_threads()
+                    next_upkeep = time.monotonic() + _UPKEEP_SECONDS
                 self._fill(min(workers, max(threads, 1)))  # one task wakes an adaptive cluster
                 time.sleep(_POLL_SECONDS)
                 self._collect()
@@ -153,9 +169,10 @@ class Dispatcher:
             self._claim(self._waiting.popleft())
         for run in [run for run in self._runs if run.future is None]:
             # Last tries take turns, so that a run that kills its worker takes no other's.
-            if not (run.on_last_try and any(x.on_last_try and x.future for x in self._runs)):
-                with self._writing(run):
-                    self._submit(run)
+            if run.on_last_try and any(other.on_last_try and other.future for other in self._runs):
+                continue
+            with self._writing(run):
+                self._submit(run)
 
     def _claim(self, job: Job) -> None:
         lock = ExitStack()
@@ -166,16 +183,18 @@ class Dispatcher:
             return
         if place is None:
             lock.close()
-            self._announce(job, Outcome("elsewhere"))
+            self._announce(job, Outcome(ELSEWHERE))
         else:
-            self._runs.append(_Run(job, place, lock, self._rerun))
+            self._runs.append(_ClaimedRun(job, place, lock, self._rerun))
 
-    def _submit(self, run: _Run) -> None:
-        parcel = self._packer.pack(run.job.task)
-        files = Snapshot() if run.rerun else Mirror(run.place).snapshot()
-        order, key = pickle.dumps(Order(parcel, files, run.rerun)), _new_key("run")
-        pieces = map(self._piece, parcel.digests)
-        run.future = self._client.submit(self._entry, self._queue.name, order, *pieces, key=key)
+    def _submit(self, run: _ClaimedRun) -> None:
+        task = self._packer.pack(run.job.task)
+        files = FolderUpdate() if run.rerun else FolderWatcher(run.place).changes()
+        pickled = pickle.dumps(RemoteRun(task, files, run.rerun))
+        pieces = [self._piece(digest) for digest in task.digests]
+        run.future = self._client.submit(
+            self._function, self._queue.name, pickled, *pieces, key=_new_key("run")
+        )
 
     def _piece(self, digest: str) -> Future[bytes]:
         if digest not in self._pieces or self._pieces[digest].status == "error":
@@ -195,7 +214,7 @@ class Dispatcher:
             if run.future:
                 self._handle(run, Lost(_why_silent(run.future)))
 
-    def _handle(self, run: _Run, message: Message) -> None:
+    def _handle(self, run: _ClaimedRun, message: Message) -> None:
         if isinstance(message, dict):
             run.position = run.job.task.position(message)
             self._report(run.job, message)
@@ -208,15 +227,16 @@ class Dispatcher:
                     self._lose(run, _DIED)
                 case Lost(reason):
                     self._lose(run, reason)
-                case Snapshot():
-                    message.write(run.place)
+                case FolderUpdate():
+                    message.apply(run.place)
                     run.rerun = False  # nothing of an earlier attempt is left
                 case Ended(result):
                     self._end(run, run.job.conclude(run.place, result))
 
-    def _lose(self, run: _Run, reason: str) -> None:
+    def _lose(self, run: _ClaimedRun, reason: str) -> None:
         if run.position > run.furthest_loss:  # a long run may outlast many of Slurm's time limits
-            run.furthest_loss, run.losses = run.position, 0
+            run.furthest_loss = run.position
+            run.losses = 0
         if run.on_last_try:
             result = make_result(run.job.task, "failed", f"{reason}, {_TRIES} times in a row")
             self._end(run, run.job.conclude(run.place, result))
@@ -224,19 +244,19 @@ class Dispatcher:
             run.withdraw()
             run.losses += 1
 
-    def _end(self, run: _Run, outcome: Outcome) -> None:
+    def _end(self, run: _ClaimedRun, outcome: Outcome) -> None:
         run.withdraw()
         run.lock.close()
         self._runs.remove(run)
         self._announce(run.job, outcome)
 
     def _announce(self, job: Job, outcome: Outcome) -> None:
-        if outcome.status == "no room":
+        if outcome.status == NO_ROOM:
             self._waiting.clear()
         self._report(job, outcome)
 
     @contextmanager
-    def _writing(self, run: _Run) -> Iterator[None]:
+    def _writing(self, run: _ClaimedRun) -> Iterator[None]:
         """An error of a run's folder ends only that run."""
         try:
             yield
@@ -267,58 +287,63 @@ def _new_key(kind: str) -> str:
     return f"fqi_{kind}-{uuid.uuid4().hex}"
 
 
-def make_entry() -> Callable[..., str | None]:
-    """A function that hosts an order, if given one, or else says what is wrong with its machine.
+def _remote_function() -> Callable[..., str | None]:
+    """The one function that is sent to Dask's workers.
+
+    It returns what is wrong with its machine. If nothing is, it passes any arguments on to
+    `run_on_worker`.
 
     A nested function is pickled with its code. The scheduler therefore needs no fqi, and a worker
     without it can say so.
     """
     ours = source_digest()
 
-    def enter(*order: Any) -> str | None:
+    def enter(*arguments: Any) -> str | None:
         import socket
 
         place = f"the Dask worker on {socket.gethostname()}"
         try:
-            from fqi.runs.cluster import host
+            from fqi.runs.cluster import run_on_worker
             from fqi.runs.job import source_digest
         except ImportError as error:
             return f"{place} lacks this fqi ({error}); install it there, and restart the worker"
         # The worker has the code that it once imported, and a run gets what is on disk now.
         if {source_digest(), source_digest.__wrapped__()} != {ours}:
             return f"{place} has other code of fqi; install this one there, and restart the worker"
-        if order:
-            host(*order)
+        if arguments:
+            run_on_worker(*arguments)
         return None
 
     return enter
 
 
-_BATCH_SECONDS = 0.25
+def run_on_worker(queue_name: str, pickled_run: bytes, *pieces: bytes) -> None:
+    """Start a process for a `RemoteRun`, and put its messages on the queue as `(key, messages)`.
 
-
-def host(queue_name: str, pickled_order: bytes, *pieces: bytes) -> None:
-    """Put `(key, messages)` on the queue until the run ends, or its sweep no longer wants it."""
-    order: Order = pickle.loads(pickled_order)
+    That goes on until the run ends, or its sweep no longer wants it. A run in Dask's own process
+    would share torch's generator and its plugins' state with other runs, stall the heartbeat, and
+    take them along when it crashed. It could not be stopped, either.
+    """
+    remote: RemoteRun = pickle.loads(pickled_run)
     key = get_worker().get_current_task()
     with (
         closing(Queue(queue_name, get_worker().client)) as queue,
         tempfile.TemporaryDirectory(dir=get_worker().local_directory) as scratch,
     ):
         queue.put(pickle.dumps((key, [Started()])))
-        by_digest = dict(zip(order.parcel.digests, pieces, strict=True))
-        work = partial(order.fulfil, by_digest, Path(scratch))
+        by_digest = dict(zip(remote.task.digests, pieces, strict=True))
         worker = Worker()
         try:
-            worker.send(work)
-            while _is_wanted(key):
+            worker.send(partial(remote.run, by_digest, Path(scratch)))
+            is_over = False
+            while not is_over and _is_wanted(key):
                 batch = list(_receive(worker))
-                if over := batch and isinstance(batch[-1], Ended | Lost):
+                if not batch:
+                    continue
+                is_over = isinstance(batch[-1], Ended | Lost)
+                if is_over:
                     worker.stop()
-                if batch:
-                    queue.put(pickle.dumps((key, batch)))
-                if over:
-                    break
+                queue.put(pickle.dumps((key, batch)))
         finally:
             worker.stop(grace_seconds=0)
 
@@ -344,12 +369,8 @@ def _is_wanted(key: Key) -> bool:
     return task is not None and task.state != "cancelled" and not is_closing
 
 
-_GIBIBYTES_PER_CORE = 4
-_PRIVATE = "127.0.0.1:0"  # Dask's status pages would otherwise listen on every interface
-
-
 @contextmanager
-def slurm_cluster(workers: int) -> Iterator[tuple[str, Callable[[], None]]]:
+def _slurm_cluster(workers: int) -> Iterator[tuple[str, Upkeep]]:
     """The scheduler's address, and a function that submits whichever jobs are missing."""
     on_ctrl_c = signal.getsignal(signal.SIGINT)
     from dask_jobqueue.slurm import SLURMCluster
@@ -357,7 +378,7 @@ def slurm_cluster(workers: int) -> Iterator[tuple[str, Callable[[], None]]]:
     signal.signal(signal.SIGINT, on_ctrl_c)  # dask-jobqueue's import makes it exit with 0
     if not shutil.which("sbatch"):
         raise ValueError("--scheduler slurm needs sbatch; run this on the cluster's login node")
-    options = _options()
+    options = _slurm_options()
     refusals: list[str] = []
     announced: set[str] = set()
     try:
@@ -398,7 +419,7 @@ def _noting_refusals(refusals: list[str]) -> type:
     return Job
 
 
-def _options() -> dict[str, Any]:
+def _slurm_options() -> dict[str, Any]:
     def configured(key: str) -> Any:
         return dask.config.get(f"jobqueue.slurm.{key}", None)
 

@@ -1,13 +1,16 @@
-"""Deep runs as the jobs of a sweep. Importing this imports torch."""
+"""A deep agent's training as a kind of run: how one is planned, and how it fills its folder.
 
-import warnings
+Importing this imports torch.
+"""
+
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
 from fqi.deep.checkpoints import RESUME_FILE, Keeper
-from fqi.deep.plan import Cache, Plan, make_plan
+from fqi.deep.plan import Plan, make_plan
 from fqi.deep.runner import check_memory, train, try_agent
 from fqi.deep.settings import ATARI
 from fqi.envs import ENVIRONMENTS, load_mdp
@@ -17,21 +20,32 @@ from fqi.logger import DEBUG_FILE, EVENTS_FILE, PROGRESS_FILE, Logger, Row
 from fqi.registry import Part
 from fqi.run_folder import DEEP
 from fqi.runs.identity import (
-    Description,
     Named,
-    describe,
+    PlannedRun,
     digest_of,
     name_features,
     name_mdp,
     name_part,
     named_files,
-    place_jobs,
 )
 from fqi.runs.job import Job
-from fqi.runs.sweep import split_product
+from fqi.runs.sweep import Cache, plan_sweep
 
 # Of runs on an environment that is no MDP. It goes up when what agents see there changes.
 _SAMPLED_REVISION = 2
+
+
+def plan_deep_jobs(
+    agent: str, values: Mapping[str, Sequence[Any]], out: Path, *, tensorboard: bool = False
+) -> list[Job]:
+    """The jobs of a sweep over these values of the agent's settings."""
+    return plan_sweep(partial(_plan_run, agent, tensorboard=tensorboard), values, out)
+
+
+def check_memory_for(jobs: Sequence[Job], at_once: int) -> None:
+    """Check that so many of these deep jobs fit in this machine's memory."""
+    if at_once:
+        check_memory(max(cast(DeepTask, job.task).replay_bytes for job in jobs), at_once)
 
 
 @dataclass(frozen=True)
@@ -50,7 +64,10 @@ class DeepTask:
 
     @property
     def packages(self) -> list[str]:
-        return ["torch", "gymnasium"] + ["ale-py"] * bool(self.plan.problem.stack)
+        packages = ["torch", "gymnasium"]
+        if self.plan.problem.stack:
+            packages.append("ale-py")
+        return packages
 
     @property
     def length(self) -> int:
@@ -60,6 +77,10 @@ class DeepTask:
     def parts(self) -> list[Part]:
         candidates = [self.plan.agent, self.plan.arch, self.env, *self.plan.inputs.values()]
         return [part for part in candidates if isinstance(part, Part)]
+
+    def with_seed(self, seed: int) -> "DeepTask":
+        values = self.plan.values | {"seed": seed}
+        return replace(self, plan=replace(self.plan, values=values))
 
     def position(self, row: Row) -> int:
         return min(int(row["env_steps"]), self.length)
@@ -74,28 +95,30 @@ class DeepTask:
         return train(self.plan, logger, on_row, cores=cores, keeper=keeper).status
 
 
-def plan_deep_jobs(
-    agent: str, values: Mapping[str, Sequence[Any]], out: Path, *, tensorboard: bool = False
-) -> list[Job]:
-    """A job for each distinct combination. Bad input raises a ValueError, and writes nothing."""
-    cache: Cache = {}
-    seeds, others = split_product(values)
-    plans = [make_plan(agent, given, cache) for given in others]
-    tasks = [DeepTask(plan, try_agent(plan), tensorboard, _env_part(plan)) for plan in plans]
-    _warn_of_idle(plans, values)
-    names = [_name_parts(task) for task in tasks]
-    runs = []
-    for seed in seeds or [plans[0].values["seed"]]:
-        for task, named in zip(tasks, names, strict=True):
-            seeded = replace(task.plan, values=task.plan.values | {"seed": seed})
-            runs.append(_describe(replace(task, plan=seeded), named))
-    return place_jobs(runs, out)
-
-
-def check_memory_for(jobs: Sequence[Job], at_once: int) -> None:
-    """Check that so many of these deep jobs fit in this machine's memory."""
-    if at_once:
-        check_memory(max(cast(DeepTask, job.task).replay_bytes for job in jobs), at_once)
+def _plan_run(
+    agent: str, given: Mapping[str, Any], cache: Cache, *, tensorboard: bool
+) -> PlannedRun:
+    plan = make_plan(agent, given, cache)
+    task = DeepTask(plan, try_agent(plan), tensorboard, _env_part(plan))
+    named = _name_parts(task)
+    settings = {"agent": plan.agent.name, **plan.values, "arch": plan.arch}
+    for name, value in settings.items():
+        if name not in named and not isinstance(value, str | int | float | None):
+            raise ValueError(f"{name} must be a number, a switch or a text, not {value!r}")
+    resolved: dict[str, Any] = {"discount": plan.problem.discount}
+    if plan.problem.mdp:
+        resolved["horizon"] = plan.problem.mdp.horizon
+    return PlannedRun(
+        kind=DEEP,
+        task=task,
+        settings=settings,
+        defaults=plan.defaults,
+        idle=plan.idle,
+        named=named,
+        resolved=resolved,
+        leading=("env", "agent"),
+        oracle=plan.problem.oracle,
+    )
 
 
 def _env_part(plan: Plan) -> Part | None:
@@ -117,6 +140,7 @@ def _name_parts(task: DeepTask) -> dict[str, Named]:
 
 
 def _name_env(plan: Plan, part: Part | None) -> Named:
+    """An MDP counts by its content, and any other environment by the code that makes it."""
     source, problem = plan.values["env"], plan.problem
     if problem.mdp and plan.values["features"] == "own":
         return name_mdp(source, problem.mdp)
@@ -130,30 +154,3 @@ def _name_env(plan: Plan, part: Part | None) -> Named:
         return Named(part.name, digest_of(revision, name_part(part).digest or ""))
     own = [*part.imported_code(), *named_files(part.arguments)]
     return Named(part.name, digest_of(revision, *own) if own else revision)
-
-
-def _describe(task: DeepTask, named: Mapping[str, Named]) -> Description:
-    plan = task.plan
-    given = {"agent": plan.agent.name, **plan.values, "arch": plan.arch}
-    for name, value in given.items():
-        if name not in named and not isinstance(value, str | int | float | None):
-            raise ValueError(f"{name} must be a number, a switch or a text, not {value!r}")
-    resolved: dict[str, Any] = {"discount": plan.problem.discount}
-    if plan.problem.mdp:
-        resolved["horizon"] = plan.problem.mdp.horizon
-    return describe(
-        task,
-        given,
-        kind=DEEP,
-        defaults=plan.defaults,
-        named=named,
-        resolved=resolved,
-        leading=("env", "agent"),
-        oracle=plan.problem.oracle,
-    )
-
-
-def _warn_of_idle(plans: Sequence[Plan], values: Mapping[str, Any]) -> None:
-    idle = [plan.idle for plan in plans]
-    for name in sorted(set(values).intersection(*idle)):
-        warnings.warn(f"{name} changes nothing here; it is for {idle[0][name]}", stacklevel=3)

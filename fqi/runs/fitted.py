@@ -1,12 +1,8 @@
-"""What a job does in its folder. The job itself looks after the lock, the status and failures.
+"""Fitted Q-iteration as a kind of run: how one is planned, and how it fills its folder."""
 
-From several values per setting to a checked job for each combination.
-"""
-
-import warnings
 import zipfile
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
@@ -18,7 +14,7 @@ from fqi.files import replacing
 from fqi.fitted.catalog import DATA, DATA_SETTINGS
 from fqi.fitted.learner import make_learner
 from fqi.fitted.parts import Parts
-from fqi.fitted.plan import Cache, Plan, make_plan
+from fqi.fitted.plan import Plan, make_plan
 from fqi.fitted.running import execute
 from fqi.fitted.settings import Settings
 from fqi.fitted.snapshots import SnapshotFiles
@@ -27,18 +23,23 @@ from fqi.mdp.samples import Samples
 from fqi.registry import Part
 from fqi.run_folder import ARRAYS_FILE, FITTED
 from fqi.runs.identity import (
-    Description,
     Named,
-    describe,
+    PlannedRun,
     digest_of,
-    join,
     name_features,
     name_mdp,
     name_part,
-    place_jobs,
+    name_several,
 )
 from fqi.runs.job import Job
-from fqi.runs.sweep import split_product
+from fqi.runs.sweep import Cache, plan_sweep
+
+_DEFAULTS = {field.name: field.default for field in fields(Settings)}
+
+
+def plan_jobs(values: Mapping[str, Sequence[Any]], out: Path) -> list[Job]:
+    """The jobs of a sweep over these values of `Settings`."""
+    return plan_sweep(_plan_run, values, out)
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class FittedTask:
 
     @property
     def packages(self) -> list[str]:
-        return ["torch"] * (self.backend == "torch")
+        return ["torch"] if self.backend == "torch" else []
 
     @property
     def length(self) -> int:
@@ -66,6 +67,10 @@ class FittedTask:
     @property
     def parts(self) -> list[Part]:
         return self.plan.parts
+
+    def with_seed(self, seed: int) -> "FittedTask":
+        settings = replace(self.plan.settings, seed=seed)
+        return FittedTask(replace(self.plan, settings=settings))
 
     def position(self, row: Row) -> int:
         return int(row["step"]) + 1
@@ -84,80 +89,51 @@ class FittedTask:
         return result.status
 
 
-_DEFAULTS = {field.name: field.default for field in fields(Settings)}
-
-
-def plan_jobs(values: Mapping[str, Sequence[Any]], out: Path) -> list[Job]:
-    """A job for each distinct combination. Bad input raises a ValueError, and writes nothing.
-
-    Seeds vary slowest: an interrupted sweep then covers every setting, and cheap and costly runs
-    alternate, which steadies the estimate of the time left.
-    """
-    seeds, others = split_product(values)
-    seeds = seeds or [Settings.seed]
-    grid = [Settings(seed=seeds[0], **given) for given in others]
-    plans = _plans(grid, set(values))  # a seed changes nothing in a plan but its settings
-    cache: Cache = {}
-    names = [_name_parts(plan, cache) for plan in plans]
-    runs = []
-    for seed in seeds:
-        for plan, named in zip(plans, names, strict=True):
-            seeded = replace(plan, settings=replace(plan.settings, seed=seed))
-            runs.append(_describe(seeded, named))
-    return place_jobs(runs, out)
-
-
-def _name_parts(plan: Plan, cache: Cache) -> dict[str, Named]:
-    """What each setting names. Plans that share a `cache` digest each thing once for each MDP."""
-    by_setting = defaultdict(list)
-    for part in plan.parts:
-        key = plan.mdp, part.kind, part.name
-        if key not in cache:
-            cache[key] = _name_part(part, plan)
-        by_setting[part.kind].append(cache[key])
-    if (plan.source_mdp,) not in cache:
-        cache[plan.source_mdp,] = name_mdp(plan.settings.env, plan.source_mdp)
-    named = {setting: join(several) for setting, several in by_setting.items()}
-    return named | {"env": cache[plan.source_mdp,]}
-
-
-def _name_part(part: Part, plan: Plan) -> Named:
-    if part.kind == "features":
-        return name_features(part, plan.mdp)
-    if isinstance(samples := part.arguments.get("samples"), Samples):
-        columns = samples.state, samples.action, samples.reward, samples.next_state, samples.count
-        return Named(part.name, digest_of(*(column.tobytes() for column in columns)))
-    return name_part(part)
-
-
-def _describe(plan: Plan, named: Mapping[str, Named]) -> Description:
-    given = {name: getattr(plan.settings, name) for name in _DEFAULTS} | {"arch": plan.arch.name}
-    return describe(
-        FittedTask(plan),
-        given,
+def _plan_run(given: Mapping[str, Any], cache: Cache) -> PlannedRun:
+    plan = make_plan(Settings(**given), cache)
+    idle = _idle_settings(plan)
+    # Otherwise one run would be made once for each value of an idle setting.
+    settings = replace(plan.settings, **{name: _DEFAULTS[name] for name in idle})
+    plan = replace(plan, settings=settings)
+    _try_parts(plan)
+    values = {name: getattr(settings, name) for name in _DEFAULTS}
+    return PlannedRun(
         kind=FITTED,
+        task=FittedTask(plan),
+        settings=values | {"arch": plan.arch.name},
         defaults=_DEFAULTS,
-        named=named,
+        idle=idle,
+        named=_name_parts(plan, cache),
         resolved=plan.resolved | {"backend": plan.backend},
         leading=("env", "wscheme", "arch"),
         oracle=plan.oracle,
     )
 
 
-def _plans(grid: Iterable[Settings], given: set[str]) -> list[Plan]:
-    """Checked plans, in which each of the `given` settings that is not read is at its default."""
-    cache: Cache = {}
-    plans, always_idle = [], set(given)
-    for settings in grid:
-        plan = make_plan(settings, cache)
-        always_idle &= (idle := _idle_settings(plan) & given)
-        if idle:  # or one run would be made once for each of their values
-            defaults = {name: getattr(Settings, name) for name in idle}
-            plan = replace(plan, settings=replace(settings, **defaults))
-        _try_parts(plan)
-        plans.append(plan)
-    _warn_of_idle(sorted(always_idle))
-    return plans
+def _name_parts(plan: Plan, cache: Cache) -> dict[str, Named]:
+    """What each setting names. Plans that share a `cache` digest each thing once for each MDP."""
+    by_setting = defaultdict(list)
+    for part in plan.parts:
+        part_key = Named, plan.mdp, part.kind, part.name
+        if part_key not in cache:
+            cache[part_key] = _name_part(part, plan)
+        by_setting[part.kind].append(cache[part_key])
+    named = {setting: name_several(several) for setting, several in by_setting.items()}
+
+    env_key = Named, plan.source_mdp
+    if env_key not in cache:
+        cache[env_key] = name_mdp(plan.settings.env, plan.source_mdp)
+    return named | {"env": cache[env_key]}
+
+
+def _name_part(part: Part, plan: Plan) -> Named:
+    if part.kind == "features":
+        return name_features(part, plan.mdp)
+    samples = part.arguments.get("samples")
+    if isinstance(samples, Samples):  # a data set counts by its transitions
+        columns = samples.state, samples.action, samples.reward, samples.next_state, samples.count
+        return Named(part.name, digest_of(*(column.tobytes() for column in columns)))
+    return name_part(part)
 
 
 def _try_parts(plan: Plan) -> None:
@@ -175,14 +151,13 @@ def _try_parts(plan: Plan) -> None:
             pass
 
 
-def _idle_settings(plan: Plan) -> set[str]:
+def _idle_settings(plan: Plan) -> dict[str, str]:
     """The settings of sampling that nothing in this run reads. A plugin might read any."""
     if not all(part.is_builtin for part in plan.parts) or "minibatches" in plan.data.arguments:
-        return set()
-    return {name for name in DATA_SETTINGS if not plan.data.has(name)}
-
-
-def _warn_of_idle(names: Iterable[str]) -> None:
-    for name in names:
-        readers = " or ".join(key for key, entry in DATA.builtins.items() if name in entry.traits)
-        warnings.warn(f"{name} changes nothing here; it is for --data {readers}", stacklevel=4)
+        return {}
+    return {
+        name: "--data "
+        + " or ".join(k for k, entry in DATA.builtins.items() if name in entry.traits)
+        for name in DATA_SETTINGS
+        if not plan.data.has(name)
+    }

@@ -5,13 +5,12 @@ those name. What today's defaults are, who chose a value and where a file lies m
 """
 
 import hashlib
-import itertools
 import json
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -46,69 +45,80 @@ class Named:
     digest: str | None = None
 
 
-@dataclass(frozen=True)
-class Description:
-    """A task with its params.json, and the readable start of its folder's name."""
+@dataclass(frozen=True, kw_only=True)
+class PlannedRun:
+    """What a kind of run tells the harness about one combination of its settings."""
 
+    kind: str
     task: Task
-    params: Params
-    slug: str
+    settings: Mapping[str, Any]  # all of them, as asked for; an idle one is at its default
+    defaults: Mapping[str, Any]
+    idle: Mapping[str, str]  # the settings that the run does not read, and what each is for
+    named: Mapping[str, Named]  # the settings that name a part, an MDP or a file
+    resolved: Mapping[str, Any]  # the values that are used of the settings that fqi may choose
+    leading: Sequence[str]  # the settings with which its folder's name begins
+    oracle: Oracle | None
 
+    def with_seed(self, seed: int) -> "PlannedRun":
+        """The same run under another seed, which needs no new plan."""
+        settings = {**self.settings, "seed": seed}
+        return replace(self, task=self.task.with_seed(seed), settings=settings)
 
-def describe(
-    task: Task,
-    given: Mapping[str, Any],
-    *,
-    kind: str,
-    defaults: Mapping[str, Any],
-    named: Mapping[str, Named],
-    resolved: Mapping[str, Any],
-    leading: Sequence[str],
-    oracle: Oracle | None,
-) -> Description:
-    """`resolved` has the values that are really used of the settings that fqi may choose.
+    def params(self) -> Params:
+        """The content of its params.json."""
+        asked = self._asked()
+        automatic = [name for name in self.resolved if asked[name] in (None, "auto")]
+        params = {**asked, **self.resolved, **self._digests(), AUTOMATIC: automatic}
+        return with_kind(self.kind, params)
 
-    The slug has the `leading` settings, the seed, and whatever else is not at its default.
-    """
-    asked = {**given, **{setting: it.name for setting, it in named.items()}}
-    digests = {setting + DIGEST_SUFFIX: it.digest for setting, it in named.items() if it.digest}
-    if oracle and oracle.is_short_sighted:  # revision 1 normalised its returns by the expert's
-        digests["discount" + DIGEST_SUFFIX] = "r2"
-    automatic = [name for name in resolved if asked[name] in (None, "auto")]
-    params = with_kind(kind, {**asked, **resolved, **digests, AUTOMATIC: automatic})
+    def slug(self) -> str:
+        """The start of its folder's name: the leading settings, the seed, and any that are set."""
+        asked = self._asked()
+        shown = _with_short_names(asked | self._digests())
+        words = [shown[name] for name in self.leading]
+        words.append(f"seed{shown['seed']}")
+        for name, value in asked.items():
+            if name not in (*self.leading, "seed") and value != self.defaults.get(name):
+                words.append(f"{name}_{shown[name]}")
+        return "-".join(map(_safe_in_a_path, words)).lstrip(".")[:_SLUG_LENGTH]
 
-    shown = _with_short_names(asked | digests)
-    words = [*(shown[name] for name in leading), f"seed{shown['seed']}"]
-    for name in asked:
-        if name not in (*leading, "seed") and asked[name] != defaults.get(name):
-            words.append(f"{name}_{shown[name]}")
-    slug = "-".join(re.sub(r"[^\w.]+", "_", w.replace("*", "_star"), flags=re.ASCII) for w in words)
-    return Description(task, params, slug.lstrip(".")[:_SLUG_LENGTH])
+    def _asked(self) -> Params:
+        names = {setting: named.name for setting, named in self.named.items()}
+        return {**self.settings, **names}
+
+    def _digests(self) -> Params:
+        digests = {setting: named.digest for setting, named in self.named.items()}
+        if self.oracle and self.oracle.is_short_sighted:
+            digests["discount"] = "r2"  # revision 1 normalised its returns by the expert's
+        return {setting + DIGEST_SUFFIX: digest for setting, digest in digests.items() if digest}
 
 
 def identity(params: Mapping[str, Any]) -> str:
-    """A text that is the same for two runs exactly if they are the same run."""
-    counted = {
-        name: x for name, x in _with_short_names(params).items() if name not in (AUTOMATIC, KIND)
-    }
+    """A text that is the same for two runs exactly if they are the same run.
+
+    The kind is left out: the names of the settings already tell the kinds apart.
+    """
+    counted = _with_short_names(params)
+    for name in (AUTOMATIC, KIND):
+        counted.pop(name, None)
     return json.dumps(counted, sort_keys=True)
 
 
-def place_jobs(runs: Iterable[Description], out: Path) -> list[Job]:
+def place_jobs(runs: Iterable[PlannedRun], out: Path) -> list[Job]:
     """A job for each distinct run: in the folder whose params.json describes it, or a new one."""
-    taken, existing = _survey(out)
+    existing = _folders_by_identity(out)
+    taken = {folder.name for folders in existing.values() for folder in folders}
     jobs: dict[str, Job] = {}
     for run in runs:
-        key = identity(run.params)
+        params = run.params()
+        key = identity(params)
         if key in jobs:
             continue
-        if key in existing:
-            folder = max(existing[key], key=lambda folder: (folder / RESULT_FILE).exists())
+        if key in existing:  # of several copies, prefer one that came to its end
+            folder = max(existing[key], key=lambda copy: (copy / RESULT_FILE).exists())
         else:
-            digests = (digest_of(key + "+" * attempt) for attempt in itertools.count())
-            names = (f"{run.slug}-{digest[:10]}" for digest in digests)
-            folder = out / next(name for name in names if name not in taken)
-        jobs[key] = Job(run.task, folder, run.params)
+            folder = out / _free_name(run.slug(), key, taken)
+        jobs[key] = Job(run.task, folder, params)
     return list(jobs.values())
 
 
@@ -122,7 +132,7 @@ def name_mdp(source: Source, mdp: MDP) -> Named:
     part = ENVIRONMENTS.resolve(source)
     if not part.is_builtin:
         return Named(part.name, mdp._digest())
-    return Named(part.name, revision_digest(part.revision))
+    return Named(part.name, _revision_digest(part.revision))
 
 
 def name_part(part: Part | SourceFile) -> Named:
@@ -130,7 +140,7 @@ def name_part(part: Part | SourceFile) -> Named:
     if isinstance(part, SourceFile):
         return Named(str(part.path), digest_of(part.code))
     if part.is_builtin:
-        return Named(part.name, revision_digest(part.revision))
+        return Named(part.name, _revision_digest(part.revision))
     part.load()  # which may find further imports
     contents = [part.code(), *part.imported_code(), *named_files(part.arguments)]
     return Named(part.name, digest_of(*contents))
@@ -154,7 +164,7 @@ def name_features(part: Part, mdp: MDP) -> Named:
     return Named(part.name, digest_of(mdp.features.tobytes()))
 
 
-def join(several: Sequence[Named]) -> Named:
+def name_several(several: Sequence[Named]) -> Named:
     """One name for a setting with several parts, as `diagnostic` has."""
     if len(several) == 1:
         return several[0]
@@ -165,19 +175,21 @@ def join(several: Sequence[Named]) -> Named:
     return Named(name, digest_of(*short_names, *(each.digest or "" for each in several)))
 
 
-def revision_digest(revision: int) -> str | None:
-    """None for the first."""
-    return f"r{revision}" if revision > 1 else None
-
-
 def digest_of(*contents: str | bytes) -> str:
+    """A fingerprint of these contents, in this order."""
     digest = hashlib.sha256()
     for content in contents:
         digest.update(hashlib.sha256(os.fsencode(content)).digest())
     return digest.hexdigest()[:16]
 
 
+def _revision_digest(revision: int) -> str | None:
+    """A built-in's first revision has no digest."""
+    return f"r{revision}" if revision > 1 else None
+
+
 def _with_short_names(params: Mapping[str, Any]) -> Params:
+    """A file that counts by its digest is named without the folder that it lies in."""
     short = dict(params)
     for name, value in params.items():
         if name + DIGEST_SUFFIX in params:
@@ -185,11 +197,22 @@ def _with_short_names(params: Mapping[str, Any]) -> Params:
     return short
 
 
-def _survey(out: Path) -> tuple[set[str], dict[str, list[Path]]]:
-    """The names of the folders that hold a run, and those folders by their run's identity."""
-    taken, existing = set(), defaultdict(list)
+def _safe_in_a_path(word: str) -> str:
+    return re.sub(r"[^\w.]+", "_", word.replace("*", "_star"), flags=re.ASCII)
+
+
+def _free_name(slug: str, key: str, taken: Container[str]) -> str:
+    """The slug and a hash of the identity, or another hash if a different run has that name."""
+    while True:
+        name = f"{slug}-{digest_of(key)[:10]}"
+        if name not in taken:
+            return name
+        key += "+"
+
+
+def _folders_by_identity(out: Path) -> dict[str, list[Path]]:
+    folders = defaultdict(list)
     for folder in sorted(out.glob("*")):
         if _RUN_FOLDER.fullmatch(folder.name) and (params := read_params(folder)):
-            taken.add(folder.name)
-            existing[identity(params)].append(folder)
-    return taken, existing
+            folders[identity(params)].append(folder)
+    return folders

@@ -1,10 +1,13 @@
-"""What a job does in its folder. The job itself looks after the lock, the status and failures.
+"""How one run's folder is made.
 
-One run of a sweep, and the rules of its folder.
+`Job.perform` does it in three steps:
 
-Running a task in a folder, and the result.json that says how it went and what made it.
+1. `claim` locks the folder, clears what an earlier attempt left, and writes params.json.
+2. `run_task` lets the task fill the folder with its log and its arrays.
+3. `conclude` writes result.json. A folder without that file is unfinished.
 
-A lock for each run's folder, which the operating system frees when its holder dies.
+A rerun of a finished run is made in the subfolder .rerun, and takes the old run's place only once
+it has finished too. On a cluster, the second step happens on another machine.
 """
 
 import errno
@@ -38,16 +41,26 @@ from fqi.run_folder import (
     write_json,
 )
 
-Result = dict[str, Any]
+Result = dict[str, Any]  # the content of result.json
 
-LOCK_FILE = ".lock"
+# How a job can end without making its run: another sweep has taken it, or the disk is full.
+ELSEWHERE, NO_ROOM = "elsewhere", "no room"
+
+_LOCK_FILE = ".lock"
+_RERUN_FOLDER = ".rerun"
+_MOVING_FOLDER = ".moving"  # a finished rerun, while its files move into the run's folder
+JOB_FILES = (_LOCK_FILE, PARAMS_FILE, RESULT_FILE, _RERUN_FOLDER)  # all others are the task's
 
 
 class Task(Protocol):
-    """It is pickled, and holds all that a worker needs: the MDP and any plugin's code too."""
+    """The work of one run, which each kind of run defines.
+
+    It is pickled, and holds all that a worker needs: the MDP and any plugin's code too.
+    """
 
     @property
-    def backend(self) -> str: ...
+    def backend(self) -> str:
+        """What computes it: "fused" or "torch"."""
 
     @property
     def device(self) -> str:
@@ -65,6 +78,9 @@ class Task(Protocol):
     def parts(self) -> list[Part]:
         """Those that may be plugins."""
 
+    def with_seed(self, seed: int) -> "Task":
+        """The same task under another seed."""
+
     def position(self, row: Row) -> int:
         """How much of `length` is done once this row is logged."""
 
@@ -75,16 +91,9 @@ class Task(Protocol):
         """
 
 
-_RERUN_FOLDER, _MOVING_FOLDER = ".rerun", ".moving"
-JOB_FILES = (LOCK_FILE, PARAMS_FILE, RESULT_FILE, _RERUN_FOLDER)
-
-
 @dataclass(frozen=True)
 class Outcome:
-    """`status` is finished, diverged or failed; or the run is still to be made.
-
-    It is then "elsewhere" if another sweep took it, and "no room" if the disk is full.
-    """
+    """How a job ended. `status` is finished, diverged or failed; or ELSEWHERE or NO_ROOM."""
 
     status: str
     error: str | None = None
@@ -92,8 +101,8 @@ class Outcome:
     @classmethod
     def of_folder_error(cls, error: OSError) -> "Outcome":
         """For an error of the folder itself, which leaves nowhere to record it."""
-        if lack_of_room(error):
-            return cls("no room", error.strerror)
+        if _lack_of_room(error):
+            return cls(NO_ROOM, error.strerror)
         return cls("failed", str(error))
 
 
@@ -105,30 +114,16 @@ class Job:
     folder: Path
     params: dict[str, Any]
 
-    def recorded_result(self) -> Result:
-        """What its folder says. A run that has lost its settings is damaged too."""
-        result = read_result(self.folder)
-        if result["status"] in DONE and read_params(self.folder) is None:
-            return result | {"status": DAMAGED, "error": f"its {PARAMS_FILE} cannot be read"}
-        return result
-
     def perform(self, on_row: Callable[[Row], None], *, rerun: bool, cores: int = 1) -> Outcome:
         """Run, unless another process is doing so or has just done it."""
         try:
             with self.claim(rerun=rerun) as place:
                 if place is None:
-                    return Outcome("elsewhere")
+                    return Outcome(ELSEWHERE)
                 result = run_task(self.task, place, on_row, rerun=rerun, cores=cores)
                 return self.conclude(place, result)
         except OSError as error:
             return Outcome.of_folder_error(error)
-
-    def record_death(self, error: str) -> Outcome:
-        """Mark the run as failed, on behalf of a worker that can no longer do so."""
-        with suppress(OSError), self.claim(rerun=False) as place:
-            if place is not None:
-                self.conclude(place, make_result(self.task, "failed", error))
-        return Outcome("failed", error)
 
     @contextmanager
     def claim(self, *, rerun: bool) -> Iterator[Path | None]:
@@ -140,20 +135,15 @@ class Job:
             if ours:
                 self._finish_replacing()
             status = self.recorded_result()["status"]
-            done = status in DONE
-            if not ours or (done and not rerun):
+            if not ours or (status in DONE and not rerun):
                 yield None
-            elif done:
-                _remove(place := self.folder / _RERUN_FOLDER)
+            elif status in DONE:
+                place = self.folder / _RERUN_FOLDER
+                _remove(place)
                 place.mkdir()
                 yield place
             else:
-                if status == DAMAGED and (log := self.folder / PROGRESS_FILE).exists():
-                    # Whoever changed it may want it.
-                    log.rename(log.with_stem(f"progress-changed-{log_digest(self.folder)[:6]}"))
-                for leftover in [self.folder / RESULT_FILE, *self.folder.rglob(".*.partial")]:
-                    _remove(leftover)
-                write_json(self.folder / PARAMS_FILE, self.params)
+                self._start_afresh(status)
                 yield self.folder
 
     def conclude(self, place: Path, result: Result) -> Outcome:
@@ -168,6 +158,29 @@ class Job:
             return Outcome("failed", f"{result['error']} (the earlier run is kept)")
         return Outcome(result["status"], result["error"])
 
+    def recorded_result(self) -> Result:
+        """What its folder says. A run that has lost its settings is damaged too."""
+        result = read_result(self.folder)
+        if result["status"] in DONE and read_params(self.folder) is None:
+            return result | {"status": DAMAGED, "error": f"its {PARAMS_FILE} cannot be read"}
+        return result
+
+    def record_death(self, error: str) -> Outcome:
+        """Mark the run as failed, on behalf of a worker that can no longer do so."""
+        with suppress(OSError), self.claim(rerun=False) as place:
+            if place is not None:
+                self.conclude(place, make_result(self.task, "failed", error))
+        return Outcome("failed", error)
+
+    def _start_afresh(self, status: str) -> None:
+        """Clear away an unfinished attempt's result, and write the params."""
+        log = self.folder / PROGRESS_FILE
+        if status == DAMAGED and log.exists():  # whoever changed it may want it
+            log.rename(log.with_stem(f"progress-changed-{log_digest(self.folder)[:6]}"))
+        for leftover in [self.folder / RESULT_FILE, *self.folder.rglob(".*.partial")]:
+            _remove(leftover)
+        write_json(self.folder / PARAMS_FILE, self.params)
+
     def _finish_replacing(self) -> None:
         """Put a finished rerun in the old run's place, and leave the user's files where they are.
 
@@ -181,33 +194,31 @@ class Job:
             rerun.rename(moving)
         if moving.exists():
             files = [path for path in moving.rglob("*") if not path.is_dir()]
-            for path in sorted(files, key=lambda path: path == moving / RESULT_FILE):
+            files.sort(key=lambda path: path == moving / RESULT_FILE)  # the result goes last
+            for path in files:
                 place = self.folder / path.relative_to(moving)
                 place.parent.mkdir(parents=True, exist_ok=True)
                 path.replace(place)
             shutil.rmtree(moving)
 
 
-Report = Callable[[Job, Row | Outcome], None]
-
-
-def _remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
+Report = Callable[[Job, Row | Outcome], None]  # is told of each row, and of how the job ended
 
 
 def run_task(
     task: Task, folder: Path, on_row: Callable[[Row], None], *, rerun: bool, cores: int = 1
 ) -> Result:
-    """Any error makes a failed result, but for a lack of room: that is no fault of the run's."""
+    """Let the task fill the folder, and say how that went.
+
+    Any error makes a failed result, except a lack of room, which is no fault of the run's.
+    """
     start = time.perf_counter()
     try:
         with fresh_plugins(task.parts):
-            status, message = task.run(folder, on_row, rerun=rerun, cores=cores), None
+            status = task.run(folder, on_row, rerun=rerun, cores=cores)
+        message = None
     except Exception as error:
-        if cause := lack_of_room(error):
+        if cause := _lack_of_room(error):
             raise cause from None
         with (folder / DEBUG_FILE).open("a", encoding="utf-8") as log:
             traceback.print_exc(file=log)
@@ -219,9 +230,11 @@ def run_task(
 
 
 def make_result(task: Task, status: str, error: str | None, seconds: float | None = None) -> Result:
+    """How a run ended, and the code and the machine that made it."""
     from importlib.metadata import version
 
     packages = ["fqi", "numpy", "scipy", *task.packages]
+    versions = {package: version(package) for package in packages}
     return {
         "format_version": FORMAT_VERSION,
         "status": status,
@@ -231,17 +244,8 @@ def make_result(task: Task, status: str, error: str | None, seconds: float | Non
         "device": task.device,
         "instruction_set": _core.simd.active(),
         "source_digest": source_digest(),
-        "versions": {"python": platform.python_version()} | {p: version(p) for p in packages},
+        "versions": {"python": platform.python_version(), **versions},
     }
-
-
-def lack_of_room(error: BaseException | None) -> OSError | None:
-    """The full disk, quota or limit on a file's size that lies behind an error, if one does."""
-    while error is not None:
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            return error
-        error = error.__context__
-    return None
 
 
 @functools.cache
@@ -257,13 +261,18 @@ def source_digest() -> str:
 
 @contextmanager
 def locking(folder: Path) -> Iterator[bool]:
-    """Hold the folder's lock and give True, or give False if its run is being made."""
+    """Hold the folder's lock and give True, or give False if its run is being made.
+
+    The operating system frees the lock when its holder dies.
+    """
     folder.mkdir(exist_ok=True)
-    with (folder / LOCK_FILE).open("a+") as file:
-        # Only `is_running` takes a shared lock. It is gone in a moment, and must cost no run.
-        while not (ours := _take(file, fcntl.LOCK_EX)) and _take(file, fcntl.LOCK_SH):
+    with (folder / _LOCK_FILE).open("a+") as file:
+        ours = _try_lock(file, fcntl.LOCK_EX)
+        # If a shared lock can be had, only `is_running` was in the way, and it is gone in a moment.
+        while not ours and _try_lock(file, fcntl.LOCK_SH):
             fcntl.flock(file, fcntl.LOCK_UN)
             time.sleep(0.01)
+            ours = _try_lock(file, fcntl.LOCK_EX)
         yield ours
 
 
@@ -271,7 +280,7 @@ def check_locks(out: Path) -> None:
     """Refuse a folder without locks, in which two sweeps could spoil each other's runs."""
     with tempfile.TemporaryFile("w", dir=out) as file:
         try:
-            _take(file, fcntl.LOCK_EX)
+            _try_lock(file, fcntl.LOCK_EX)
         except OSError as error:
             raise ValueError(
                 f"cannot lock runs in {out}, as its file system has no flock ({error.strerror}); "
@@ -283,13 +292,29 @@ def check_locks(out: Path) -> None:
 def is_running(folder: Path) -> bool:
     """Whether some process holds the folder's lock. It writes nothing."""
     try:
-        with (folder / LOCK_FILE).open() as file:
-            return not _take(file, fcntl.LOCK_SH)
+        with (folder / _LOCK_FILE).open() as file:
+            return not _try_lock(file, fcntl.LOCK_SH)
     except OSError:
         return False
 
 
-def _take(file: IO[str], kind: int) -> bool:
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _lack_of_room(error: BaseException | None) -> OSError | None:
+    """The full disk, quota or limit on a file's size that lies behind an error, if one does."""
+    while error is not None:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            return error
+        error = error.__context__
+    return None
+
+
+def _try_lock(file: IO[str], kind: int) -> bool:
     try:
         fcntl.flock(file, kind | fcntl.LOCK_NB)
     except BlockingIOError:

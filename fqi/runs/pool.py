@@ -1,10 +1,8 @@
-"""Jobs on this machine.
+"""Jobs on this machine, each in a worker process.
 
 concurrent.futures gives up on every task once one worker dies, and cannot stop a running one. Here
 each worker has a pipe of its own: if the worker dies, only its run fails and another takes its
 place.
-
-Handling a signal for a while.
 """
 
 import signal
@@ -16,7 +14,7 @@ from functools import partial
 from multiprocessing.connection import wait
 
 from fqi.logger import Row
-from fqi.runs.job import Job, Outcome, Report
+from fqi.runs.job import NO_ROOM, Job, Outcome, Report
 from fqi.system import usable_cores
 from fqi.worker import Worker, WorkerDied
 
@@ -27,16 +25,20 @@ def run_jobs(jobs: Sequence[Job], report: Report, *, workers: int, rerun: bool) 
     With fewer jobs than `workers`, each gets a share of the cores that would be idle. Once the disk
     is full, no further job starts.
     """
-    waiting, cores = deque(jobs), max(1, min(workers, usable_cores()) // max(1, len(jobs)))
+    if not jobs:
+        return
+    cores = max(1, min(workers, usable_cores()) // len(jobs))
+    waiting = deque(jobs)
     busy: dict[Worker, Job] = {}
 
     def attend(worker: Worker, job: Job) -> None:
-        if (message := _receive(worker, job)) is None:
+        message = _receive(worker, job)
+        if message is None:  # the worker asks for work
             worker.send(partial(job.perform, rerun=rerun, cores=cores))
             return
         report(job, message)
         if isinstance(message, Outcome):
-            if message.status == "no room":
+            if message.status == NO_ROOM:
                 waiting.clear()
             if waiting and not worker.pipe.closed:
                 busy[worker] = waiting.popleft()
@@ -57,25 +59,9 @@ def run_jobs(jobs: Sequence[Job], report: Report, *, workers: int, rerun: bool) 
             worker.stop(grace_seconds=0)
 
 
-def _receive(worker: Worker, job: Job) -> Row | Outcome | None:
-    try:
-        return worker.receive()  # type: ignore[no-any-return]
-    except WorkerDied as death:
-        return job.record_death(str(death))
-
-
-def _suspend(workers: Collection[Worker]) -> None:
-    """Ctrl-Z reaches only this process, so pass it on."""
-    for worker in workers:
-        worker.send_signal(signal.SIGSTOP)
-    signal.raise_signal(signal.SIGSTOP)
-    for worker in workers:
-        worker.send_signal(signal.SIGCONT)
-
-
 @contextmanager
 def handling(number: int, handler: Callable[..., object]) -> Iterator[None]:
-    """A signal that is already handled or ignored, as under nohup, stays as it is."""
+    """Handle a signal within the block, unless it is already handled or ignored, as under nohup."""
     in_main_thread = threading.current_thread() is threading.main_thread()
     if not in_main_thread or signal.getsignal(number) != signal.SIG_DFL:
         yield
@@ -85,3 +71,20 @@ def handling(number: int, handler: Callable[..., object]) -> Iterator[None]:
         yield
     finally:
         signal.signal(number, signal.SIG_DFL)
+
+
+def _receive(worker: Worker, job: Job) -> Row | Outcome | None:
+    try:
+        message: Row | Outcome | None = worker.receive()
+    except WorkerDied as death:
+        return job.record_death(str(death))
+    return message
+
+
+def _suspend(workers: Collection[Worker]) -> None:
+    """Ctrl-Z reaches only this process, so pass it on."""
+    for worker in workers:
+        worker.send_signal(signal.SIGSTOP)
+    signal.raise_signal(signal.SIGSTOP)
+    for worker in workers:
+        worker.send_signal(signal.SIGCONT)

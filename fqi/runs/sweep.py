@@ -1,8 +1,7 @@
-"""From several values per setting to a checked job for each combination.
+"""A sweep, of any kind of run.
 
-A sweep cut into parts, for the tasks of a job array.
-
-Making the runs that are missing, and telling the user how that goes.
+`plan_sweep` turns several values for each setting into a checked job for each combination.
+`execute` makes those of the runs that are missing, and tells the user how that goes.
 """
 
 import itertools
@@ -13,7 +12,7 @@ import sys
 import tempfile
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,29 +22,52 @@ import fqi
 from fqi.fields import SEEDS
 from fqi.logger import Row, format_row
 from fqi.run_folder import DAMAGED, DONE, STATUSES
-from fqi.runs.identity import identity
-from fqi.runs.job import Job, Outcome, Report, check_locks, is_running, source_digest
+from fqi.runs.identity import PlannedRun, identity, place_jobs
+from fqi.runs.job import (
+    ELSEWHERE,
+    NO_ROOM,
+    Job,
+    Outcome,
+    Report,
+    check_locks,
+    is_running,
+    source_digest,
+)
 from fqi.runs.pool import handling, run_jobs
 from fqi.system import progress_bar
 
 MAX_RUNS = 100_000
 
-
-def check_devices(jobs: Iterable[Job]) -> None:
-    """Refuse a device that this machine lacks. Only one other than the CPU imports torch."""
-    for device in sorted({job.task.device for job in jobs} - {"cpu"}):
-        from fqi.learning.devices import checked_device
-
-        checked_device(device)
+Cache = dict[tuple[Any, ...], Any]  # what a sweep's plans share, such as its MDPs and their Q*
+PlanRun = Callable[[Mapping[str, Any], Cache], PlannedRun]
 
 
-def split_product(values: Mapping[str, Sequence[Any]]) -> tuple[list[int], list[dict[str, Any]]]:
-    """The seeds that were given, and each way to take one value of every other setting."""
-    if (count := math.prod(map(len, values.values()))) > MAX_RUNS:
+def plan_sweep(plan_run: PlanRun, values: Mapping[str, Sequence[Any]], out: Path) -> list[Job]:
+    """A job for each distinct combination. Bad input raises a ValueError, and writes nothing.
+
+    `plan_run` is called once for each combination of the settings other than the seed.
+
+    Seeds vary slowest: an interrupted sweep then covers every setting, and cheap and costly runs
+    alternate, which steadies the estimate of the time left.
+    """
+    count = math.prod(len(choices) for choices in values.values())
+    if count > MAX_RUNS:
         raise ValueError(f"these settings make {count:,} runs, and the limit is {MAX_RUNS:,}")
-    others = {name: values[name] for name in values if name != "seed"}
     seeds = [SEEDS.integer("seed", seed) for seed in values.get("seed", ())]
-    return seeds, [dict(zip(others, x, strict=True)) for x in itertools.product(*others.values())]
+    others = {name: choices for name, choices in values.items() if name != "seed"}
+
+    cache: Cache = {}
+    runs = []
+    for combination in itertools.product(*others.values()):
+        runs.append(plan_run(dict(zip(others, combination, strict=True)), cache))
+
+    for name in sorted(values):
+        if all(name in run.idle for run in runs):
+            readers = runs[0].idle[name]
+            warnings.warn(f"{name} changes nothing here; it is for {readers}", stacklevel=3)
+    if seeds:
+        runs = [run.with_seed(seed) for seed in seeds for run in runs]
+    return place_jobs(runs, out)
 
 
 @dataclass(frozen=True)
@@ -57,6 +79,7 @@ class Shard:
 
     @classmethod
     def parse(cls, text: str) -> "Shard":
+        """Read a shard that is written as i/n."""
         match = re.fullmatch(r"\s*(\d{1,9})\s*/\s*(\d{1,9})\s*", text)
         if not match or int(match[1]) >= int(match[2]):
             raise ValueError(
@@ -98,16 +121,24 @@ class Options:
         """Whether every run is made, so that there is something whole to sum up afterwards."""
         return not self.dry_run and self.shard is None
 
+    def share_of(self, jobs: Sequence[Job]) -> Sequence[Job]:
+        """The jobs that fall to this shard, or all of them."""
+        return self.shard.select(jobs) if self.shard else jobs
+
 
 def execute(jobs: Sequence[Job], options: Options) -> int:
     """Make the runs that are missing, and return the exit code. A full disk raises an OSError."""
-    ours = options.shard.select(jobs) if options.shard else jobs
+    ours = options.share_of(jobs)
     results = [job.recorded_result() for job in ours]
-    done = [not options.rerun and result["status"] in DONE for result in results]
-    pending = [job for job, skip in zip(ours, done, strict=True) if not skip]
-    skipped = [result for result, skip in zip(results, done, strict=True) if skip]
+    pending, skipped = [], []
+    for job, result in zip(ours, results, strict=True):
+        if result["status"] in DONE and not options.rerun:
+            skipped.append(result)
+        else:
+            pending.append(job)
+
     if not options.scheduler:
-        check_devices(pending)
+        _check_devices(pending)
     if not options.dry_run:
         _check_writable(options.out)
         check_locks(options.out)
@@ -116,7 +147,7 @@ def execute(jobs: Sequence[Job], options: Options) -> int:
     if options.shard:
         print(f"Shard {options.shard} has {len(ours)} of them", flush=True)
     if options.dry_run:
-        print(_census(ours, [result["status"] for result in results]))
+        print(_count_statuses(ours, [result["status"] for result in results]))
         print(f"Would make {_plural(len(pending), 'run')}")
     elif skipped:
         print(f"Skipping {_plural(len(skipped), 'finished run')}; --rerun redoes them", flush=True)
@@ -129,14 +160,25 @@ def execute(jobs: Sequence[Job], options: Options) -> int:
             print(f"Damaged, and to be made again: {job.folder}: {result['error']}", flush=True)
     if options.dry_run:
         return 0
-    outcomes = _run(pending, options, verbose=options.verbose or len(jobs) == 1)
+
+    outcomes = _run_with_progress(pending, options, verbose=options.verbose or len(jobs) == 1)
     return _exit_code(outcomes, len(pending), options.out)
 
 
 def count_pending(jobs: Sequence[Job], options: Options) -> int:
     """How many runs `execute` would make."""
-    ours = options.shard.select(jobs) if options.shard else jobs
-    return sum(options.rerun or job.recorded_result()["status"] not in DONE for job in ours)
+    ours = options.share_of(jobs)
+    if options.rerun:
+        return len(ours)
+    return sum(job.recorded_result()["status"] not in DONE for job in ours)
+
+
+def _check_devices(jobs: Iterable[Job]) -> None:
+    """Refuse a device that this machine lacks. Only one other than the CPU imports torch."""
+    for device in sorted({job.task.device for job in jobs} - {"cpu"}):
+        from fqi.learning.devices import checked_device
+
+        checked_device(device)
 
 
 def _is_of_edited_code(result: Mapping[str, Any]) -> bool:
@@ -157,12 +199,12 @@ def _check_writable(out: Path) -> None:
 def _headline(jobs: Sequence[Job], pending: int, options: Options) -> str:
     backends = sorted({job.task.backend for job in jobs})
     hint = " (--backend torch is the reference)" if backends == ["fused"] else ""
-    crew = options.scheduler or _plural(min(options.workers, pending), "worker")
-    place = f"{options.out} on {crew}" if pending else options.out
+    workers = options.scheduler or _plural(min(options.workers, pending), "worker")
+    place = f"{options.out} on {workers}" if pending else options.out
     return f"{_plural(len(jobs), 'run')} in {place}, backend {' and '.join(backends)}{hint}"
 
 
-def _census(jobs: Sequence[Job], statuses: Sequence[str]) -> str:
+def _count_statuses(jobs: Sequence[Job], statuses: Sequence[str]) -> str:
     counts = Counter(dict.fromkeys(STATUSES, 0))
     for job, status in zip(jobs, statuses, strict=True):
         if not job.folder.exists():
@@ -174,9 +216,9 @@ def _census(jobs: Sequence[Job], statuses: Sequence[str]) -> str:
 
 def _exit_code(outcomes: Sequence[Outcome], pending: int, out: Path) -> int:
     statuses = Counter(outcome.status for outcome in outcomes)
-    if statuses["elsewhere"]:
-        print(f"Another sweep took {_plural(statuses['elsewhere'], 'run')}")
-    if reasons := [outcome.error for outcome in outcomes if outcome.status == "no room"]:
+    if statuses[ELSEWHERE]:
+        print(f"Another sweep took {_plural(statuses[ELSEWHERE], 'run')}")
+    if reasons := [outcome.error for outcome in outcomes if outcome.status == NO_ROOM]:
         left = _plural(pending - len(outcomes) + len(reasons), "run")
         raise OSError(
             f"no room in {out} ({reasons[0]}), with {left} left; "
@@ -186,10 +228,10 @@ def _exit_code(outcomes: Sequence[Outcome], pending: int, out: Path) -> int:
 
 
 def _plural(count: int, noun: str) -> str:
-    return f"{count} {noun}" + "s" * (count != 1)
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
-def _run(jobs: Sequence[Job], options: Options, *, verbose: bool) -> list[Outcome]:
+def _run_with_progress(jobs: Sequence[Job], options: Options, *, verbose: bool) -> list[Outcome]:
     """Perform the jobs under a progress bar."""
     from tqdm import tqdm
 
@@ -206,20 +248,23 @@ def _run(jobs: Sequence[Job], options: Options, *, verbose: bool) -> list[Outcom
             if message.status == "failed":
                 tqdm.write(f"failed: {job.folder}: {message.error}", file=sys.stderr)
             return
-        before, positions[job.folder] = positions[job.folder], job.task.position(message)
+        before, now = positions[job.folder], job.task.position(message)
+        positions[job.folder] = now
         if not before:  # a run may have resumed, so its first row says nothing of the speed
-            bar.initial += positions[job.folder]
-        bar.update(positions[job.folder] - before)
+            bar.initial += now
+        bar.update(now - before)
         if verbose:
             with tqdm.external_write_mode() if sys.stdout.isatty() else nullcontext():
                 print(job.folder.name, format_row(message), sep="\n", flush=True)
 
-    def warn(*warning: Any, show: Any = warnings.showwarning) -> None:
+    show_warning = warnings.showwarning
+
+    def show_above_the_bar(*warning: Any, **details: Any) -> None:
         with tqdm.external_write_mode(sys.stderr):
-            show(*warning)
+            show_warning(*warning, **details)
 
     with bar, warnings.catch_warnings():
-        warnings.showwarning = warn  # type: ignore[assignment]
+        warnings.showwarning = show_above_the_bar
         _perform(jobs, report, options)
     return outcomes
 

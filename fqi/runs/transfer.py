@@ -1,8 +1,7 @@
-"""A task packed for another machine, with its large pieces apart so that they travel once.
+"""What travels between a sweep and a machine that shares no file system with it.
 
-Keeping a copy of a task's files on another machine.
-
-A run as it is sent to a cluster, and as it is made there. This imports no Dask.
+A `RemoteRun` goes out: a packed task, and the files of any earlier attempt. Messages come back: the
+rows of its log, updates of its folder, and how it ended. This imports no Dask.
 """
 
 import hashlib
@@ -15,7 +14,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,24 +26,61 @@ from fqi.runs.job import JOB_FILES, Result, Task, run_task
 from fqi.worker import Send
 
 _LARGE_BYTES = 2**16
+_COPY_PERIOD_SECONDS = 30
+_SETTLED_NANOSECONDS = 2 * 10**9  # a file that is younger could change, and keep its time stamp
 
 
 @dataclass(frozen=True)
-class Parcel:
-    """A pickled task, and the digests of its large pieces."""
+class RemoteRun:
+    """A task that is sent to another machine, with the files of any earlier attempt."""
+
+    task: "PackedTask"
+    files: "FolderUpdate"
+    rerun: bool
+
+    def run(self, pieces: Mapping[str, bytes], scratch: Path, send: Send) -> "Ended | Lost":
+        """Make the run in a scratch folder, and send back its rows and its files.
+
+        Files are copied while the task waits at a row, so that they fit each other.
+        """
+        folder = scratch / "run"
+        last_copy = -math.inf
+
+        def on_row(row: Row) -> None:
+            nonlocal last_copy
+            if time.monotonic() - last_copy > _COPY_PERIOD_SECONDS:
+                send(watcher.changes())
+                last_copy = time.monotonic()
+            send(row)
+
+        try:
+            folder.mkdir()
+            self.files.apply(folder)
+            watcher = FolderWatcher(folder, self.files)
+            result = run_task(self.task.unpack(pieces), folder, on_row, rerun=self.rerun)
+            send(watcher.changes())
+        except (OSError, ImportError) as error:  # another machine may do better
+            return Lost(f"its worker could not make it ({error})")
+        return Ended(result)
+
+
+@dataclass(frozen=True)
+class PackedTask:
+    """A pickled task, and the digests of the large pieces that were left out of it."""
 
     pickled: bytes
     digests: list[str]
 
-    def open(self, pieces: Mapping[str, bytes]) -> Task:
-        """Unpack the task."""
+    def unpack(self, pieces: Mapping[str, bytes]) -> Task:
+        """The task, with its large pieces put back."""
         loaded = {digest: pickle.loads(pieces[digest]) for digest in self.digests}
 
         class Unpickler(pickle.Unpickler):
             def persistent_load(self, digest: str) -> Any:
                 return loaded[digest]
 
-        return Unpickler(io.BytesIO(self.pickled)).load()  # type: ignore[no-any-return]
+        task: Task = Unpickler(io.BytesIO(self.pickled)).load()
+        return task
 
 
 class Packer:
@@ -54,49 +90,47 @@ class Packer:
         self.pieces: dict[str, bytes] = {}
         self._seen: dict[int, tuple[object, str]] = {}  # holding an object keeps its id its own
 
-    def pack(self, task: Task) -> Parcel:
-        digests: dict[str, None] = {}
-        digest_of = self._digest_of
+    def pack(self, task: Task) -> PackedTask:
+        """Pickle the task, and keep its large pieces apart, so that each travels only once."""
+        digests: list[str] = []
+        keep = self._keep
 
         class Pickler(pickle.Pickler):
             def persistent_id(self, thing: object) -> str | None:
-                if _is_large(thing):
-                    digests[digest := digest_of(thing)] = None
-                    return digest
-                return None
+                if not _is_large(thing):
+                    return None
+                digest = keep(thing)
+                if digest not in digests:
+                    digests.append(digest)
+                return digest
 
-        Pickler(buffer := io.BytesIO()).dump(task)
-        return Parcel(buffer.getvalue(), list(digests))
+        buffer = io.BytesIO()
+        Pickler(buffer).dump(task)
+        return PackedTask(buffer.getvalue(), digests)
 
-    def _digest_of(self, thing: object) -> str:
+    def _keep(self, thing: object) -> str:
+        """Add it to `pieces`, and return its digest."""
         if id(thing) not in self._seen:
             piece = pickle.dumps(thing)
             digest = hashlib.sha256(piece).hexdigest()
-            self.pieces[digest], self._seen[id(thing)] = piece, (thing, digest)
-        return self._seen[id(thing)][1]
-
-
-def _is_large(thing: object) -> bool:
-    if isinstance(thing, bytes):
-        return len(thing) > _LARGE_BYTES
-    return isinstance(thing, MDP) or (isinstance(thing, np.ndarray) and thing.nbytes > _LARGE_BYTES)
-
-
-_SETTLED_NANOSECONDS = 2 * 10**9  # a file that is younger could change, and keep its time stamp
+            self.pieces[digest] = piece
+            self._seen[id(thing)] = thing, digest
+        _, digest = self._seen[id(thing)]
+        return digest
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class FolderUpdate:
     """When each of a task's files was written, and the content of those that have changed.
 
-    `removed` has the files that were in an earlier snapshot, and are gone.
+    `removed` has the files that were in an earlier update, and are gone.
     """
 
     times: dict[str, int] = field(default_factory=dict)
     contents: dict[str, bytes] = field(default_factory=dict)
     removed: frozenset[str] = frozenset()
 
-    def write(self, folder: Path) -> None:
+    def apply(self, folder: Path) -> None:
         """Make the folder a copy, but for the user's files. Without room, it stays as it was."""
         with ExitStack() as stack:
             # The oldest is put in place last, so a checkpoint is never ahead of its log.
@@ -111,89 +145,77 @@ class Snapshot:
             (folder / name).unlink(missing_ok=True)
 
 
-class Mirror:
-    """Takes snapshots of a folder, each with what has changed since the one before.
+class _Stamp(NamedTuple):
+    """What shows that a file has changed."""
+
+    nanoseconds: int
+    size: int
+
+    @classmethod
+    def of(cls, path: Path) -> "_Stamp":
+        status = path.stat()
+        return cls(status.st_mtime_ns, status.st_size)
+
+
+class FolderWatcher:
+    """Finds what has changed among a task's files.
 
     Files that were `received` from the other side go back only if they change, since the user may
     be editing some of them there.
     """
 
-    def __init__(self, folder: Path, received: Snapshot | None = None) -> None:
+    def __init__(self, folder: Path, received: FolderUpdate | None = None) -> None:
+        names = received.contents if received else {}
         self._folder = folder
-        self._sent: dict[str, tuple[int, int]] = {}
-        self._received: dict[str, tuple[int, int]] = {}
-        for name in received.contents if received else ():
-            status = (folder / name).stat()
-            self._received[name] = status.st_mtime_ns, status.st_size
-        self._known = set(self._received)
+        self._received = {name: _Stamp.of(folder / name) for name in names}
+        self._sent: dict[str, _Stamp] = {}
+        self._known = set(names)
 
-    def snapshot(self) -> Snapshot:
+    def changes(self) -> FolderUpdate:
+        """Those since the last call. The first call has every file that was not received."""
         settled = time.time_ns() - _SETTLED_NANOSECONDS
         stamps, contents = {}, {}
         for name, path in _task_files(self._folder).items():
             with suppress(FileNotFoundError):  # a thread or a child of the task has removed it
-                status = path.stat()
-                stamp = status.st_mtime_ns, status.st_size
+                stamp = _Stamp.of(path)
                 if stamp not in (self._sent.get(name), self._received.get(name)):
                     contents[name] = path.read_bytes()
                 stamps[name] = stamp
-        self._sent = {name: stamp for name, stamp in stamps.items() if stamp[0] < settled}
-        removed, self._known = frozenset(self._known - stamps.keys()), set(stamps)
-        return Snapshot({name: stamp[0] for name, stamp in stamps.items()}, contents, removed)
-
-
-def _task_files(folder: Path) -> dict[str, Path]:
-    paths = {path.relative_to(folder): path for path in folder.rglob("*") if path.is_file()}
-    return {str(name): path for name, path in paths.items() if name.parts[0] not in JOB_FILES}
-
-
-_SNAPSHOT_SECONDS = 30
+        removed = frozenset(self._known - stamps.keys())
+        self._known = set(stamps)
+        self._sent = {name: stamp for name, stamp in stamps.items() if stamp.nanoseconds < settled}
+        times = {name: stamp.nanoseconds for name, stamp in stamps.items()}
+        return FolderUpdate(times, contents, removed)
 
 
 @dataclass(frozen=True)
 class Started:
-    """An order's first message. Rows and snapshots follow, and then Ended or Lost."""
+    """A remote run's first message. Rows and updates follow, and then Ended or Lost."""
 
 
 @dataclass(frozen=True)
 class Ended:
+    """The run has a result, which may be that it failed."""
+
     result: Result
 
 
 @dataclass(frozen=True)
 class Lost:
+    """The run was cut off by its machine, and may be tried again."""
+
     reason: str
 
 
-Message = Started | Row | Snapshot | Ended | Lost
+Message = Started | Row | FolderUpdate | Ended | Lost
 
 
-@dataclass(frozen=True)
-class Order:
-    """A task, with the files of any earlier attempt."""
+def _is_large(thing: object) -> bool:
+    if isinstance(thing, bytes):
+        return len(thing) > _LARGE_BYTES
+    return isinstance(thing, MDP) or (isinstance(thing, np.ndarray) and thing.nbytes > _LARGE_BYTES)
 
-    parcel: Parcel
-    files: Snapshot
-    rerun: bool
 
-    def fulfil(self, pieces: Mapping[str, bytes], scratch: Path, send: Send) -> Ended | Lost:
-        """Snapshots are taken while the task waits at a row, so that its files fit each other."""
-        folder, last = scratch / "run", -math.inf
-
-        def on_row(row: Row) -> None:
-            nonlocal last
-            if time.monotonic() - last > _SNAPSHOT_SECONDS:
-                send(mirror.snapshot())
-                last = time.monotonic()
-            send(row)
-
-        try:
-            folder.mkdir()
-            self.files.write(folder)
-            mirror = Mirror(folder, self.files)
-            task = self.parcel.open(pieces)
-            result = run_task(task, folder, on_row, rerun=self.rerun)
-            send(mirror.snapshot())
-        except (OSError, ImportError) as error:  # another machine may do better
-            return Lost(f"its worker could not make it ({error})")
-        return Ended(result)
+def _task_files(folder: Path) -> dict[str, Path]:
+    paths = {path.relative_to(folder): path for path in folder.rglob("*") if path.is_file()}
+    return {str(name): path for name, path in paths.items() if name.parts[0] not in JOB_FILES}

@@ -133,9 +133,9 @@ def test_files_reach_the_workers_and_the_logs_equal_a_local_sweeps(cluster):
 def test_an_mdp_is_packed_once_for_all_its_runs():
     packer = Packer()
     jobs = plan_jobs({"env": ["grid64randomobs"], "seed": [0, 1], "lr": [0.1, 1]}, Path())
-    parcels = [packer.pack(job.task) for job in jobs]
-    assert {tuple(parcel.digests) for parcel in parcels} == {tuple(packer.pieces)}
-    assert max(len(parcel.pickled) for parcel in parcels) < 10**4
+    tasks = [packer.pack(job.task) for job in jobs]
+    assert {tuple(task.digests) for task in tasks} == {tuple(packer.pieces)}
+    assert max(len(task.pickled) for task in tasks) < 10**4
     assert sum(map(len, packer.pieces.values())) > 10**6
 
 
