@@ -9,7 +9,7 @@ import pytest
 import fqi
 from fqi import analysis, deep
 from fqi.cli import main
-from fqi.cli.deep import _TOOLS
+from fqi.cli.deep_tools import TOOLS
 from fqi.cli.listing import SECTIONS
 from fqi.deep.catalog import AGENTS
 from fqi.deep.plan import default_values
@@ -175,7 +175,7 @@ def test_the_tables_state_an_agents_true_defaults(agent, small):
     assert {name: stated[name] for name in checked} == {name: defaults[name] for name in checked}
 
 
-@pytest.mark.parametrize("tool", _TOOLS)
+@pytest.mark.parametrize("tool", TOOLS)
 def test_every_flag_of_a_tool_is_documented(tool, capsys):
     with pytest.raises(SystemExit):
         main(["deep", tool, "--help"])

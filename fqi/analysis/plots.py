@@ -18,7 +18,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator, NullLocator
 
 from fqi.analysis import style
-from fqi.analysis.deep.units import relabel_steps
+from fqi.analysis.deep import relabel_steps
 from fqi.analysis.groups import (
     Floats,
     Grouping,

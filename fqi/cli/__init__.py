@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import fqi
 from fqi.checks import unknown_name
 from fqi.cli import deep, listing, results, solve, sweeps
+from fqi.cli.deep_tools import TOOLS
 
 # Each command's function, and its line in `fqi --help`.
 _COMMANDS = {
@@ -39,7 +40,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        resumes = name in ("sweep", "deep", "reproduce") and not deep._TOOLS.keys() & rest[:1]
+        resumes = name in ("sweep", "deep", "reproduce") and not TOOLS.keys() & rest[:1]
         resumes = resumes and "--rerun" not in rest
         hint = "; the same command goes on from what is done" if resumes else ""
         print(f"interrupted{hint}", file=sys.stderr)

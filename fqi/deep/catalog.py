@@ -28,9 +28,7 @@ AGENTS = Registry(
             "elastic:Elastic", "actor-critics in processes, coupled to a master", revision=2
         ),
         "sac": _entry("sac:SAC", "soft actor-critic, for continuous actions", revision=2),
-        "sop": _entry(
-            "sac:SOP", "sac with fixed noise in place of the entropy term", revision=2
-        ),
+        "sop": _entry("sac:SOP", "sac with fixed noise in place of the entropy term", revision=2),
         "gcsl": _entry("gcsl:GCSL", "goal-conditioned supervised learning"),
     },
 )

@@ -1,4 +1,4 @@
-"""The layer's .npz files, each with its version and its arrays. docs/formats.md describes them."""
+"""The .npz files of deep runs and probes: the version and arrays of each. See docs/formats.md."""
 
 import os
 from collections.abc import Mapping
@@ -6,15 +6,24 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import numpy as np
+
 from fqi.checks import check_version
 from fqi.deep.step import Array
 from fqi.mdp.archive import open_archive, write_archive
 
-GAINS_FILE, SCORES_FILE = "gains.npz", "scores.npz"  # in the folders of td-lambda and elastic
+GAINS_FILE = "gains.npz"  # in the folder of a td-lambda run
+SCORES_FILE = "scores.npz"  # in the folder of an elastic run
+
+# Two axes of the probes' arrays: steps from a sample to its neighbours, and kinds of return.
+OFFSETS = np.arange(-30, 31)
+TARGETS = ("td", "lambda", "mc")
 
 
 @dataclass(frozen=True)
 class Format:
+    """A kind of file, with the arrays that it must hold and those that it may."""
+
     version: int
     required: tuple[str, ...]
     optional: tuple[str, ...] = ()
@@ -31,21 +40,25 @@ class Format:
                 check_version(stated.item() if stated.size == 1 else stated, self.version)
             if missing := [name for name in required if name not in archive.names]:
                 raise ValueError(f"it lacks the arrays {', '.join(missing)}")
-            return archive.read([*required, *(x for x in self.optional if x in archive.names)])
+            present = [name for name in self.optional if name in archive.names]
+            return archive.read([*required, *present])
 
 
-TRAJECTORIES = Format(1, ("observations", "actions", "lengths"))
-SCORES = Format(1, ("episodes", "scores"))
+TRAJECTORIES = Format(version=1, required=("observations", "actions", "lengths"))
+SCORES = Format(version=1, required=("episodes", "scores"))
 GAINS = Format(
-    1,
-    (
+    version=1,
+    required=(
         *("updates", "drift_sum", "drift_count"),
         *("near_gain", "near_loss", "near_returns", "near_reward_distance"),
         *("other_gain", "other_loss", "other_returns", "other_reward_distance"),
     ),
 )
 GRADIENTS = Format(
-    1,
-    ("objective", "anchors", "offset_cosine", "whole_cosine", "whole_histogram", "zero_gradients"),
-    ("features", "partner_cosine", "partner_distance"),
+    version=1,
+    required=(
+        *("objective", "anchors", "zero_gradients"),
+        *("offset_cosine", "whole_cosine", "whole_histogram"),
+    ),
+    optional=("features", "partner_cosine", "partner_distance"),
 )

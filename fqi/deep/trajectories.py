@@ -29,16 +29,19 @@ class Trajectories:
     """The observations and actions of a file, checked against an environment."""
 
     def __init__(self, arrays: dict[str, Array], problem: Problem) -> None:
-        lengths, self._stack = arrays["lengths"], problem.stack
+        lengths = arrays["lengths"]
         if lengths.ndim != 1 or lengths.dtype.kind not in "iu" or not lengths.size:
             raise ValueError("lengths must list each episode's steps, as whole numbers")
         if lengths.min() < 1:
             raise ValueError(f"episode {lengths.argmin()} has no steps")
         steps = sum(lengths.tolist())
-        seen = problem.observation_space
-        shape = steps + len(lengths), *(seen.shape or ())[1 if self._stack else 0 :]
-        self._frames = _fitted("observations", arrays, shape, seen)
-        actions = problem.action_space
+        observations, actions = problem.observation_space, problem.action_space
+        frame_shape = observations.shape or ()
+        if problem.stack:
+            frame_shape = frame_shape[1:]
+        frame_count = steps + len(lengths)
+        self._stack = problem.stack
+        self._frames = _fitted("observations", arrays, (frame_count, *frame_shape), observations)
         self.actions = _fitted("actions", arrays, (steps, *(actions.shape or ())), actions)
         self._episode = np.repeat(np.arange(len(lengths)), lengths)
         self.first_step = np.cumsum(lengths) - lengths
@@ -49,9 +52,10 @@ class Trajectories:
 
     def observations(self, step: Array, *, following: bool = False) -> Array:
         """What the agent saw at these steps, or with `following`, what each led to."""
-        episode, time = self._episode[step], step + following
+        episode = self._episode[step]  # each earlier one has stored one frame more than its steps
+        time = step + 1 if following else step
         if not self._stack:
-            return self._frames[time + episode]  # type: ignore[no-any-return]
+            return np.asarray(self._frames[time + episode])
         history = time[:, None] + np.arange(1 - self._stack, 1)
         stacks: Array = self._frames[(history + episode[:, None]).clip(0)]
         stacks[history < self.first_step[episode, None]] = 0
@@ -59,6 +63,7 @@ class Trajectories:
 
 
 def trajectories_file(name: object) -> SourceFile:
+    """The bytes of the file that a setting names."""
     if not isinstance(name, str | os.PathLike):
         raise ValueError(f"trajectories must be given as the name of a file, not {name!r}")
     with reading(name):
@@ -79,18 +84,19 @@ def read_rewarded_trajectories(
     with reading(file.path.name):
         arrays = TRAJECTORIES.read(io.BytesIO(file.code), "rewards", "terminated")
         games = Trajectories(arrays, problem)
-        steps, numbers = len(games.actions), spaces.Box(-np.inf, np.inf, (), np.float64)
+        steps = len(games.actions)
         ends = _fitted("terminated", arrays, games.first_step.shape, spaces.Discrete(2))
         terminated = np.zeros(steps, bool)
         terminated[np.cumsum(arrays["lengths"]) - 1] = ends
-        return games, _fitted("rewards", arrays, (steps,), numbers), terminated
+        rewards = _fitted("rewards", arrays, (steps,), spaces.Box(-np.inf, np.inf, (), np.float64))
+        return games, rewards, terminated
 
 
 class Recorder:
     """Gathers the games of one environment, for as long as they fit in a file."""
 
     def __init__(self, problem: Problem) -> None:
-        self._newest = (0, -1) if problem.stack else (0,)
+        self._problem = problem
         self._games: list[dict[str, Array]] = []
         self._game: dict[str, list[Any]] = {}
         self._bytes = 0
@@ -99,9 +105,9 @@ class Recorder:
         if self._bytes > MAX_UNPACKED_BYTES:
             return
         if not self._game:
-            first = step.observation[self._newest].copy()
+            first = stored_frame(step.observation, self._problem).copy()
             self._game = {"observations": [first], "actions": [], "rewards": []}
-        self._game["observations"].append(step.next_observation[self._newest].copy())
+        self._game["observations"].append(stored_frame(step.next_observation, self._problem).copy())
         self._game["actions"].append(step.action[0])
         self._game["rewards"].append(step.score[0])
         if step.reset[0]:
@@ -111,8 +117,8 @@ class Recorder:
     def write(self, path: os.PathLike[str], made_by: str = "") -> None:
         if not self._games:
             raise ValueError("not even the first game fits in a file; shorten it with --horizon")
-        games = self._games
-        arrays = {k: np.concatenate([game[k] for game in games]) for k in games[0]}
+        names = self._games[0].keys()
+        arrays = {name: np.concatenate([game[name] for game in self._games]) for name in names}
         TRAJECTORIES.write(path, arrays | {"made_by": made_by})
 
     def _finish(self, game: dict[str, Array]) -> None:
@@ -122,6 +128,11 @@ class Recorder:
             self._games.append(game)
         else:
             warnings.warn(f"only the first {len(self._games)} games fit in the file", stacklevel=2)
+
+
+def stored_frame(observations: Array, problem: Problem) -> Array:
+    """What a file holds of the first environment's observation."""
+    return np.asarray(observations[0, -1] if problem.stack else observations[0])
 
 
 def _fitted(
@@ -134,16 +145,14 @@ def _fitted(
             f"for this environment and these lengths, {name} must have shape {shape}, "
             f"not {array.shape}"
         )
-    if array.dtype.kind not in "biuf" or (array.dtype.kind == "f" and not np.isfinite(array).all()):
+    has_floats = array.dtype.kind == "f"
+    if array.dtype.kind not in "biuf" or (has_floats and not np.isfinite(array).all()):
         raise ValueError(f"{name} must be finite numbers")
     kind: np.dtype[Any] = np.dtype(space.dtype)
     if kind.kind in "iu":
-        limits = np.iinfo(kind).min, np.iinfo(kind).max
-        low, high = (0, space.n - 1) if isinstance(space, spaces.Discrete) else limits
-        if (
-            array.min() < low
-            or array.max() > high
-            or (array.dtype.kind == "f" and (array % 1).any())
-        ):
+        low, high = np.iinfo(kind).min, np.iinfo(kind).max
+        if isinstance(space, spaces.Discrete):
+            low, high = 0, int(space.n) - 1
+        if array.min() < low or array.max() > high or (has_floats and (array % 1).any()):
             raise ValueError(f"{name} must be whole numbers from {low} to {high}")
     return array.astype(kind, copy=False)

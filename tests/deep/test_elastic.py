@@ -10,7 +10,7 @@ from torch.nn.utils import parameters_to_vector
 
 import fqi
 from fqi import deep
-from fqi.analysis.deep.elastic import draw
+from fqi.analysis.deep import draw_scores
 from fqi.deep.agents import elastic
 from fqi.deep.agents.elastic import Networks, Progress, play_and_learn, update
 from fqi.deep.checkpoints import pack, unpack
@@ -221,13 +221,13 @@ def test_the_master_learns_a_lock_and_the_figure_shows_it(distance, tmp_path):
     settings |= {"distance": distance}
     with built("elastic", **settings) as (untrained, _):
         assert list(untrained.act(np.arange(4), greedy=True)) != [0, 1, 0, 1]
-    assert draw(tmp_path) is None
+    assert draw_scores(tmp_path) is None
     result = deep.run("elastic", **settings, log_period_steps=9000, logger=fqi.Logger(tmp_path))
     last, found = result.progress.iloc[-1], result.agent.scores()
     assert last.returns_exact == pytest.approx(1)
     assert last.returns_eval == 1
     assert found["episodes"].sum() == last.episodes
-    lines, scores = draw(tmp_path).axes[0].lines, found["scores"][1]
+    lines, scores = draw_scores(tmp_path).axes[0].lines, found["scores"][1]
     _, _, faint, bold, master = (each.get_ydata() for each in lines)
     steps = lines[2].get_xdata()  # a long line is thinned
     np.testing.assert_equal(faint, scores[steps - 1])

@@ -8,8 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from fqi.analysis.deep.actor_curves import draw_probes, mean_and_std
-from fqi.analysis.deep.masks import draw_masks
+from fqi.analysis.deep import draw_masks, draw_probes, mean_and_std
 from fqi.deep.probes.actors import Actor, StateSet
 from fqi.deep.probes.distillation import compare, distill, fit_masks, new_student
 from fqi.deep.probes.signals import film_game, fit_vae, measure

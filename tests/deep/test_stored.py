@@ -15,7 +15,7 @@ import torch
 import fqi
 from fqi import deep
 from fqi.analysis import draw_panels
-from fqi.analysis.deep import elastic, interference
+from fqi.analysis.deep import draw_cosines, draw_gains, draw_scores
 from fqi.cli import main
 from fqi.deep.checkpoints import pack, read_checkpoint, restore, write_agent
 from fqi.deep.formats import GAINS, GRADIENTS, SCORES
@@ -36,9 +36,9 @@ FIRST_OUTPUTS = {
     "runs/*-gcsl-*/resume.pt": 0.45564,
 }
 FILES = {
-    "gains.npz": (GAINS, lambda: interference.draw(Path())),
-    "scores.npz": (SCORES, lambda: elastic.draw(Path())),
-    "gradients.npz": (GRADIENTS, lambda: interference.draw_cosines(Path("gradients.npz"))),
+    "gains.npz": (GAINS, lambda: draw_gains(Path())),
+    "scores.npz": (SCORES, lambda: draw_scores(Path())),
+    "gradients.npz": (GRADIENTS, lambda: draw_cosines(Path("gradients.npz"))),
 }
 
 

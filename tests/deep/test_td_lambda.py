@@ -10,11 +10,11 @@ from torch import nn
 import fqi
 from fqi import deep, losses
 from fqi.analysis import draw_panels
-from fqi.analysis.deep.interference import draw
+from fqi.analysis.deep import draw_gains
 from fqi.deep.checkpoints import find_checkpoint, read_checkpoint
-from fqi.deep.formats import GAINS
+from fqi.deep.formats import GAINS, OFFSETS
 from fqi.deep.plan import make_plan
-from fqi.deep.probes.experts import OFFSETS, Expert, expert_file
+from fqi.deep.probes.experts import Expert, expert_file
 from fqi.runs.deep import check_memory_for, plan_deep_jobs
 
 from agents import corridor, untimed
@@ -271,9 +271,9 @@ def test_a_resumed_run_keeps_each_measurement_once_and_its_snapshots_differ():
     assert len(weights) == len(paths) == 4
     assert find_checkpoint(made.folder).name == "step-0000000040.pt"
 
-    line = draw(made.folder).axes[0].lines[0]
+    line = draw_gains(made.folder).axes[0].lines[0]
     assert line.get_ydata()[30] == pytest.approx(found["near_gain"][:, td, :, 30].mean(), 1e-4)
-    assert draw(Path()) is None
+    assert draw_gains(Path()) is None
 
 
 def test_overflow_ends_the_run_as_diverged():

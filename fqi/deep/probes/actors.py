@@ -1,6 +1,6 @@
-"""Saved actors, and what the probes and tools need of them.
+"""What the probes of a softmax policy start from: a saved actor, and a set of states.
 
-Sets of states, and fitting a model to one. A set is a file of trajectories.
+A set of states is a file of trajectories. Several probes fit a small model to one.
 """
 
 import math
@@ -25,12 +25,18 @@ from fqi.deep.trajectories import read_trajectories, trajectories_file
 from fqi.learning.devices import seeded_torch, using_threads
 from fqi.system import progress_bar, usable_cores
 
+_BATCH_SIZE = 40
+_WEIGHT_DECAY = 1e-5
+_BAR = "{desc}: {n}/{total} epochs{postfix} [{elapsed}<{remaining}]"
+
 
 class Actor:
     """An agent whose policy is the softmax of a network's logits."""
 
     def __init__(self, agent: Any, plan: Plan) -> None:
-        self.agent, self.plan, self.problem = agent, plan, plan.problem
+        self.agent = agent
+        self.plan = plan
+        self.problem = plan.problem
         network: Any = getattr(agent, "network", None)
         if isinstance(agent, Elastic):
             self.network: nn.Module = network["policy"].eval()
@@ -44,7 +50,8 @@ class Actor:
     @classmethod
     def load(cls, path: Path, changes: Mapping[str, Any], *, trust: bool) -> "Actor":
         """Of a checkpoint, or of a run's best one."""
-        agent, plan = restore(path := find_checkpoint(path), changes, trust=trust)
+        path = find_checkpoint(path)
+        agent, plan = restore(path, changes, trust=trust)
         try:
             return cls(agent, plan)
         except ValueError as error:
@@ -60,8 +67,11 @@ class Actor:
         return self.problem.allowed_at(observations.numpy(force=True))
 
     def logits(self, observations: Tensor, allowed: Flags | None = None) -> Tensor:
-        output = self.network(observations)
-        return self.masked(output[0] if self.has_critic else output, allowed)
+        if self.has_critic:
+            logits, _ = self.network(observations)
+        else:
+            logits = self.network(observations)
+        return self.masked(logits, allowed)
 
     def masked(self, logits: Tensor, allowed: Flags | None) -> Tensor:
         return logits if self.problem.legacy else among(logits, allowed)
@@ -77,19 +87,16 @@ class Actor:
 
 def check_same_spaces(plans: Mapping[Path, Plan]) -> None:
     """One set of states must fit every one of these runs."""
-    spaces = {
-        run: (seen.shape or str(seen), str(seen.dtype), plan.problem.action_space)
-        for run, plan in plans.items()
-        for seen in [plan.problem.observation_space]
-    }
-    first = next(iter(spaces))
-    for run, each in spaces.items():
-        if each != spaces[first]:
+
+    def spaces_of(run: Path) -> tuple[object, ...]:
+        problem = plans[run].problem
+        observations = problem.observation_space
+        return observations.shape or str(observations), observations.dtype, problem.action_space
+
+    first, *others = plans
+    for run in others:
+        if spaces_of(run) != spaces_of(first):
             raise ValueError(f"{first} and {run} differ in their observations or actions")
-
-
-_BATCH_SIZE, _WEIGHT_DECAY = 40, 1e-5
-_BAR = "{desc}: {n}/{total} epochs{postfix} [{elapsed}<{remaining}]"
 
 
 class StateSet:
@@ -115,7 +122,8 @@ class StateSet:
                 total = torch.zeros(())
                 for _ in range(batches):
                     optimizer.zero_grad()
-                    (mean := loss(self.sample(_BATCH_SIZE)).mean()).backward()  # type: ignore[no-untyped-call]
+                    mean = loss(self.sample(_BATCH_SIZE)).mean()
+                    torch.autograd.backward(mean)
                     optimizer.step()
                     total = total + mean.detach()
                 if not total.isfinite():

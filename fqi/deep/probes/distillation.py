@@ -1,10 +1,14 @@
-"""Policy distillation: a new actor minimises KL(expert ‖ student) over a set of states.
+"""Two probes that fit a model to a frozen policy π, over a set of states.
 
-What an actor looks at: the least of each observation that leaves its policy as it is.
+Distillation teaches π to a new actor, which may have another architecture:
+
+    loss = KL(π(s) ‖ student(s))
+
+A mask shows what π looks at, as the least of each observation that leaves π as it is:
 
     loss = KL(π(s) ‖ π(M(s) ⊙ s)) + size_wt Σ M(s)
 
-π is frozen. M is in (0, 1). An image has one value per pixel, for all its frames and colours.
+M is in (0, 1). An image has one value of M per pixel, for all its frames and colours.
 """
 
 from dataclasses import replace
@@ -19,7 +23,15 @@ from fqi.deep.bodies import Decoder, make_body, newest_frames, resolve_arch
 from fqi.deep.probes.actors import Actor, StateSet
 from fqi.deep.step import Array
 
-_COMPARED = 1000
+_COMPARED_STATES = 1000
+_MASKED_STATES = 200
+
+
+class Agreement(NamedTuple):
+    """How close a student is to its expert."""
+
+    kl: float
+    same_action: float  # the share of states in which their greedy actions agree
 
 
 def new_student(expert: Actor, arch: str | None) -> Actor:
@@ -32,6 +44,8 @@ def new_student(expert: Actor, arch: str | None) -> Actor:
 
 
 def distill(expert: Actor, student: Actor, states: StateSet, *, epochs: int, lr: float) -> None:
+    """Train the student in place."""
+
     def loss(observations: Tensor) -> Tensor:
         allowed = expert.allowed_at(observations)
         with torch.no_grad():
@@ -43,16 +57,15 @@ def distill(expert: Actor, student: Actor, states: StateSet, *, epochs: int, lr:
 
 
 @torch.no_grad()
-def compare(expert: Actor, student: Actor, states: StateSet) -> tuple[float, float]:
-    """On a sample of the states: the mean KL, and the share with the same greedy action."""
-    observations = states.sample(_COMPARED)
+def compare(expert: Actor, student: Actor, states: StateSet) -> Agreement:
+    """Means over a sample of the states."""
+    observations = states.sample(_COMPARED_STATES)
     allowed = expert.allowed_at(observations)
-    target, logits = expert.logits(observations, allowed), student.logits(observations, allowed)
-    agree = target.argmax(1) == logits.argmax(1)
-    return float(losses.kl_divergence(logits, target).mean()), float(agree.float().mean())
-
-
-_EXAMINED = 200
+    target = expert.logits(observations, allowed)
+    logits = student.logits(observations, allowed)
+    kl = losses.kl_divergence(logits, target)
+    same_action = target.argmax(1) == logits.argmax(1)
+    return Agreement(float(kl.mean()), float(same_action.float().mean()))
 
 
 class Masks(NamedTuple):
@@ -65,6 +78,8 @@ class Masks(NamedTuple):
 
 
 class MaskPredictor(nn.Module):
+    """M: a body like the actor's, and a decoder back to the observation's shape."""
+
     def __init__(self, actor: Actor) -> None:
         super().__init__()
         self.encoder, width = make_body(actor.plan.arch, actor.problem, nn.Linear)
@@ -75,10 +90,11 @@ class MaskPredictor(nn.Module):
 
 
 def fit_masks(actor: Actor, states: StateSet, *, epochs: int, lr: float, size_wt: float) -> Masks:
+    """Learn M, and apply it to a sample of the states."""
     if isinstance(actor.problem.observation_space, spaces.Discrete):
         raise ValueError("its observation is a state's number, which has no parts to mask")
     actor.network.requires_grad_(False)
-    scale = _scale_of_floats(actor, states.sample(_EXAMINED))
+    scale = _scale_of_floats(actor, states.sample(_MASKED_STATES))
 
     def kl(observations: Tensor, mask: Tensor) -> Tensor:
         masked = _spread(mask, observations, actor) * (scale * observations)
@@ -95,25 +111,29 @@ def fit_masks(actor: Actor, states: StateSet, *, epochs: int, lr: float, size_wt
         predictor = MaskPredictor(actor).to(actor.device)
         states.fit(predictor, loss, epochs=epochs, lr=lr)
     with torch.no_grad():
-        masks = predictor(seen := states.sample(_EXAMINED))
-        kls = float(kl(seen, masks).mean()), float(kl(seen, 0 * masks).mean())
-    frames = newest_frames(seen, actor.problem)
-    return Masks(frames.numpy(force=True), masks.numpy(force=True), *kls)
+        observations = states.sample(_MASKED_STATES)
+        masks = predictor(observations)
+        return Masks(
+            frames=newest_frames(observations, actor.problem).numpy(force=True),
+            masks=masks.numpy(force=True),
+            kl=float(kl(observations, masks).mean()),
+            kl_blank=float(kl(observations, torch.zeros_like(masks)).mean()),
+        )
 
 
 def _spread(mask: Tensor, observations: Tensor, actor: Actor) -> Tensor:
     """The mask in a shape that multiplies the observations."""
     if not actor.problem.has_images:
         return mask.reshape(observations.shape)
-    mask = mask[:, None] if actor.problem.has_stacks else mask
+    if actor.problem.has_stacks:
+        mask = mask[:, None]
     return mask if mask.ndim == observations.ndim else mask[..., 0]
 
 
 def _scale_of_floats(actor: Actor, observations: Tensor) -> float:
     """Masked bytes are floats. Some bodies scale those as they do bytes, and some only bytes."""
+    expected = actor.logits(observations)
     for scale in (1.0, 1 / 255):
-        if torch.allclose(
-            actor.logits(scale * observations), actor.logits(observations), 1e-3, 1e-4
-        ):
+        if torch.allclose(actor.logits(scale * observations), expected, rtol=1e-3, atol=1e-4):
             return scale
     raise ValueError("its network gives other logits for floats, so it cannot take masked ones")

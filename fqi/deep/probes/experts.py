@@ -1,10 +1,11 @@
-"""A fixed buffer of whole games, T steps in all, and the returns that follow from it.
+"""A fixed expert, a buffer of its whole games, and the returns that follow from them.
 
+The expert is a checkpoint's policy, an MDP's optimal one, or whoever played a file of trajectories.
 An episode is a game, or with `life_loss` a life. Returns stop at its end, and bootstrap on the
-value of its last observation unless it terminated.
-
-The fixed policy that fills a buffer: a checkpoint's, an MDP's optimal one, or a file's.
+value of its last observation unless it terminated. T is the number of steps in the buffer.
 """
+
+from __future__ import annotations
 
 import math
 import os
@@ -23,6 +24,7 @@ from fqi.deep.envs.goals import GoalProblem
 from fqi.deep.envs.problems import Problem
 from fqi.deep.envs.vector import GymEnvironments
 from fqi.deep.evaluation import games, greedy_policy, play
+from fqi.deep.formats import OFFSETS
 from fqi.deep.hooks import hooks_of
 from fqi.deep.plan import Plan
 from fqi.deep.returns import lambda_returns
@@ -30,6 +32,7 @@ from fqi.deep.step import Array, Environments, Flags, Step
 from fqi.deep.trajectories import (
     Trajectories,
     read_rewarded_trajectories,
+    stored_frame,
     trajectories_file,
 )
 from fqi.files import expand_home
@@ -37,9 +40,79 @@ from fqi.gym import MDPEnv
 from fqi.mdp import MDP, Table
 from fqi.registry import SourceFile
 
-OFFSETS = np.arange(-30, 31)
+EPSILON = 0.01  # an expert's share of random actions, unless another is given
 
+_BYTES_BESIDE_A_FRAME = 200  # its returns, flags and so on
 _CHUNK = 256  # observations in a pass through a network, and episodes in a pass back through time
+
+
+def is_recording(name: object) -> bool:
+    return str(name).lower().endswith(".npz")
+
+
+def expert_file(name: str | os.PathLike[str]) -> SourceFile:
+    """A file of trajectories, a checkpoint, or a run for its best checkpoint."""
+    if not isinstance(name, str | os.PathLike):
+        raise ValueError(f"expert must name a checkpoint or a file of trajectories, not {name!r}")
+    if is_recording(name):
+        return trajectories_file(name)
+    return SourceFile.read("expert", find_checkpoint(expand_home(name)))
+
+
+class Expert:
+    """Greedy, but for a share `epsilon` of random actions. On an MDP, `policy` says so, (S, A)."""
+
+    def __init__(self, file: SourceFile | None, plan: Plan, *, epsilon: float, trust: bool) -> None:
+        self._plan = plan
+        self._epsilon = epsilon
+        self.policy: Table | None = None
+        self.recorded: Buffer | None = None
+        mdp, oracle = plan.problem.mdp, plan.problem.oracle
+        if file and is_recording(file.path):
+            self.recorded = _read_buffer(file, plan)
+            return
+        if file:
+            self._agent, self._its_problem = _restored(file, plan, trust)
+        elif not mdp:
+            raise ValueError(
+                f"{plan.settings.env} is not a tabular MDP, so it needs --expert: "
+                "a checkpoint, or a file of trajectories"
+            )
+        if mdp and oracle:
+            if file:
+                greedy = greedy_policy(self._agent, self._its_problem)
+            else:
+                greedy = dp.soft_policy(mdp, oracle.q_star)
+            self.policy = (1 - epsilon) * greedy + epsilon * dp.uniform_policy(mdp)
+
+    def exact_values(self) -> Array | None:
+        """V of the policy with its random actions, (S,), where that is known."""
+        mdp = self._plan.problem.mdp
+        if self.policy is None or mdp is None:
+            return None
+        return dp.evaluate_policy(mdp, self.policy, threads=1, progress=False).v
+
+    def buffer_bytes(self, size: int) -> int:
+        """The memory that `fill(size)` takes."""
+        problem = self._plan.problem
+        space = problem.observation_space
+        numbers_in_a_frame = math.prod(space.shape or ()) // (problem.stack or 1)
+        steps = len(self.recorded) if self.recorded else size
+        return steps * (numbers_in_a_frame * np.dtype(space.dtype).itemsize + _BYTES_BESIDE_A_FRAME)
+
+    def fill(self, size: int, *, ram: bool = False) -> Buffer:
+        """Whole games, until they have `size` steps. The run's seed always gives the same ones."""
+        if self.recorded:
+            return self.recorded
+        problem, seed = self._plan.problem, self._plan.seed("envs")
+        rng = np.random.default_rng(self._plan.seed("evaluation"))
+        if problem.mdp and self.policy is not None:
+            with closing(_envs_that_show_states(problem.mdp, seed)) as envs:
+                return _gather(_follow(self.policy, envs, rng), size, problem)
+        envs = problem.make(1, seed, ram=True) if ram else problem.make(1, seed)
+        with closing(envs):
+            steps = play(self._agent, envs, self._its_problem, self._epsilon, rng)
+            return _gather(steps, size, problem, getattr(envs, "ram", None))
 
 
 class Buffer:
@@ -55,7 +128,9 @@ class Buffer:
         states: Array | None = None,
         ram: Array | None = None,
     ) -> None:
-        self.games, self.states, self.ram = games, states, ram
+        self.games = games
+        self.states = states
+        self.ram = ram
         self.allowed_at = problem.allowed_at
         self.game_scores: list[float] = np.add.reduceat(score, games.first_step).tolist()
         self._reward = score.clip(-1, 1) if problem.stack else score
@@ -83,7 +158,8 @@ class Buffer:
 
     def returns(self, next_value: Array, td_lambda: float) -> Array:
         """Each step's λ-return: the one-step target at λ = 0, and Monte Carlo's at λ = 1."""
-        returns, last = np.empty(len(self)), np.flatnonzero(self._ended)
+        returns = np.empty(len(self))
+        last = np.flatnonzero(self._ended)
         lengths = np.diff(last, prepend=-1)
         for group in chunks(np.argsort(lengths)):
             # Episodes of similar length side by side. The shorter ones repeat their last step.
@@ -100,89 +176,22 @@ class Buffer:
 
     def reward_distances(self) -> Array:
         """Steps to the episode's next reward that is not 0. It is nan if there is none."""
-        steps, paying = np.arange(len(self)), np.flatnonzero(self._reward)
-        following = np.append(paying, len(self))[np.searchsorted(paying, steps)]
-        is_ours = np.append(self._episode, -1)[following] == self._episode
-        return np.where(is_ours, following - steps, np.nan)
+        steps = np.arange(len(self))
+        rewarded = np.flatnonzero(self._reward)
+        following = np.append(rewarded, len(self))[np.searchsorted(rewarded, steps)]
+        same_episode = np.append(self._episode, -1)[following] == self._episode
+        return np.where(same_episode, following - steps, np.nan)
 
     def neighbours(self, steps: Array) -> tuple[Array, Flags]:
         """The steps at each offset from these, (B, 61), and which are in the same episode."""
         wanted = steps[:, None] + OFFSETS
         near = wanted.clip(0, len(self) - 1)
-        return near, (near == wanted) & (self._episode[near] == self._episode[steps, None])
+        same_episode = (near == wanted) & (self._episode[near] == self._episode[steps, None])
+        return near, same_episode
 
 
 def chunks(steps: Array, size: int = _CHUNK) -> list[Array]:
     return np.array_split(steps, math.ceil(len(steps) / size))
-
-
-EPSILON = 0.01
-
-_BYTES_BESIDE_A_FRAME = 200  # its returns, flags and so on
-
-
-def is_recording(name: object) -> bool:
-    return str(name).lower().endswith(".npz")
-
-
-def expert_file(name: str | os.PathLike[str]) -> SourceFile:
-    """A file of trajectories, a checkpoint, or a run for its best checkpoint."""
-    if not isinstance(name, str | os.PathLike):
-        raise ValueError(f"expert must name a checkpoint or a file of trajectories, not {name!r}")
-    if is_recording(name):
-        return trajectories_file(name)
-    return SourceFile.read("expert", find_checkpoint(expand_home(name)))
-
-
-class Expert:
-    """Greedy, but for a share `epsilon` of random actions. On an MDP, `policy` says so, (S, A)."""
-
-    def __init__(self, file: SourceFile | None, plan: Plan, *, epsilon: float, trust: bool) -> None:
-        self._plan, self._epsilon = plan, epsilon
-        self.policy: Table | None = None
-        self.recorded: Buffer | None = None
-        mdp, oracle = plan.problem.mdp, plan.problem.oracle
-        if file and is_recording(file.path):
-            self.recorded = _read_buffer(file, plan)
-            return
-        if file:
-            self._agent, self._its_problem = _restored(file, plan, trust)
-        elif not mdp:
-            raise ValueError(
-                f"{plan.settings.env} is not a tabular MDP, so it needs --expert: "
-                "a checkpoint, or a file of trajectories"
-            )
-        if mdp and oracle:
-            greedy = (
-                greedy_policy(self._agent, self._its_problem)
-                if file
-                else dp.soft_policy(mdp, oracle.q_star)
-            )
-            self.policy = (1 - epsilon) * greedy + epsilon * dp.uniform_policy(mdp)
-
-    def exact_values(self) -> Array | None:
-        """V of the policy with its random actions, (S,), where that is known."""
-        if self.policy is None or (mdp := self._plan.problem.mdp) is None:
-            return None
-        return dp.evaluate_policy(mdp, self.policy, threads=1, progress=False).v
-
-    def buffer_bytes(self, size: int) -> int:
-        seen, stack = self._plan.problem.observation_space, self._plan.problem.stack
-        frame = math.prod(seen.shape or ()) // (stack or 1) * np.dtype(seen.dtype).itemsize
-        return (len(self.recorded) if self.recorded else size) * (frame + _BYTES_BESIDE_A_FRAME)
-
-    def fill(self, size: int, *, ram: bool = False) -> Buffer:
-        """Whole games, until they have `size` steps. The run's seed always gives the same ones."""
-        if self.recorded:
-            return self.recorded
-        problem, seed = self._plan.problem, self._plan.seed("envs")
-        rng = np.random.default_rng(self._plan.seed("evaluation"))
-        if problem.mdp and self.policy is not None:
-            with closing(_showing_states(problem.mdp, seed)) as envs:
-                return _gather(_follow(self.policy, envs, rng), size, problem)
-        with closing(problem.make(1, seed, **({"ram": True} if ram else {}))) as envs:
-            steps = play(self._agent, envs, self._its_problem, self._epsilon, rng)
-            return _gather(steps, size, problem, getattr(envs, "ram", None))
 
 
 def _restored(file: SourceFile, plan: Plan, trust: bool) -> tuple[Agent, Problem]:
@@ -203,10 +212,11 @@ def _restored(file: SourceFile, plan: Plan, trust: bool) -> tuple[Agent, Problem
             f"{name} knows {its_mdp.num_states:,} states, not {mdp.num_states:,}; give the "
             f"--discount {its_mdp.discount:g} and --horizon {its_mdp.horizon} of its training"
         )
-    shapes = [each.problem.observation_space.shape for each in (its_plan, plan)]
-    if not plan.problem.mdp and shapes[0] != shapes[1]:
+    its_shape = its_plan.problem.observation_space.shape
+    shape = plan.problem.observation_space.shape
+    if not mdp and its_shape != shape:
         raise ValueError(
-            f"{name} takes observations of shape {shapes[0]}, not {shapes[1]}; "
+            f"{name} takes observations of shape {its_shape}, not {shape}; "
             "give the --frame-stack and --color that it was trained with"
         )
     return agent, its_plan.problem
@@ -221,7 +231,7 @@ def _read_buffer(file: SourceFile, plan: Plan) -> Buffer:
     return Buffer(played, plan.problem, score, terminated, states=states)
 
 
-def _showing_states(mdp: MDP, seed: int) -> Environments:
+def _envs_that_show_states(mdp: MDP, seed: int) -> Environments:
     return GymEnvironments(lambda render: MDPEnv(mdp, observation="state"), mdp.horizon, 1, seed)
 
 
@@ -234,24 +244,41 @@ def _gather(
     steps: Iterator[Step], size: int, problem: Problem, ram: RamTwin | None = None
 ) -> Buffer:
     """On an MDP the steps show states. `ram` is the environment's twin, if it has one."""
-    newest = (0, -1) if problem.stack else (0,)
     frames = bytearray()  # it grows in place, where joining arrays would take twice the memory
-    taken: list[tuple[Any, float, bool]] = []
-    lengths, memory = [], [ram.read()] if ram else []
-    while len(taken) < size:
-        for time, step in enumerate(games(steps, 1)):
-            if not time:
-                frames += step.observation[newest].tobytes()
-            frames += (frame := step.next_observation[newest]).tobytes()
-            taken.append((step.action[0], step.score[0], step.terminated[0]))
-            memory += [ram.read()] if ram else []
-        lengths.append(time + 1)
-    actions, score, terminated = map(np.array, zip(*taken, strict=True))
-    seen, states = np.frombuffer(frames, frame.dtype).reshape(-1, *frame.shape), None
-    if mdp := problem.mdp:
-        states = np.delete(seen, np.cumsum(np.add(lengths, 1)) - 1)
-        seen = seen if mdp.features is None else mdp.features[seen]
-    arrays = {"observations": seen, "actions": actions, "lengths": np.array(lengths)}
-    stored = np.array(memory[:-1]) if ram else None
-    played = Trajectories(arrays, problem)
-    return Buffer(played, problem, score, terminated, states=states, ram=stored)
+    actions: list[Any] = []
+    scores, terminated, lengths = [], [], []
+    memory = [ram.read()] if ram else []  # before each step, and after the last
+    while len(actions) < size:
+        start = len(actions)
+        for step in games(steps, 1):
+            if len(actions) == start:
+                frames += stored_frame(step.observation, problem).tobytes()
+            frame = stored_frame(step.next_observation, problem)
+            frames += frame.tobytes()
+            actions.append(step.action[0])
+            scores.append(step.score[0])
+            terminated.append(step.terminated[0])
+            if ram:
+                memory.append(ram.read())
+        lengths.append(len(actions) - start)
+
+    observations = np.frombuffer(frames, frame.dtype).reshape(-1, *frame.shape)
+    states = None
+    if problem.mdp:
+        last_of_each_game = np.cumsum(np.add(lengths, 1)) - 1
+        states = np.delete(observations, last_of_each_game)
+        if problem.mdp.features is not None:
+            observations = problem.mdp.features[observations]
+    arrays = {
+        "observations": observations,
+        "actions": np.array(actions),
+        "lengths": np.array(lengths),
+    }
+    return Buffer(
+        Trajectories(arrays, problem),
+        problem,
+        np.array(scores),
+        np.array(terminated),
+        states=states,
+        ram=np.array(memory[:-1]) if ram else None,
+    )

@@ -15,16 +15,15 @@ import torch
 from torch import Tensor
 
 from fqi.deep.agent import Context
-from fqi.deep.formats import GAINS, GAINS_FILE
-from fqi.deep.probes.experts import OFFSETS, Buffer
+from fqi.deep.formats import GAINS, GAINS_FILE, OFFSETS, TARGETS
+from fqi.deep.probes.experts import Buffer
 from fqi.deep.step import Array, Flags
 from fqi.files import reading
 from fqi.mdp.archive import MAX_UNPACKED_BYTES
 
-TARGETS = ("td", "lambda", "mc")
 DRIFT_BINS = 256  # on [-1, 1]; the outer two also take what lies beyond
 
-_OTHERS = 32
+_OTHERS = 32  # random steps in each measurement, beside the batch's neighbours
 
 
 class Gains:
@@ -38,9 +37,14 @@ class Gains:
         loss: Callable[[Tensor, Tensor], Tensor],
         visited: Array,
     ) -> None:
-        self._ctx, self._buffer, self._values, self._loss = ctx, buffer, values, loss
-        self._visited, self._distances = visited, buffer.reward_distances()
-        self._drift = np.zeros((2, DRIFT_BINS))
+        self._ctx = ctx
+        self._buffer = buffer
+        self._values = values
+        self._loss = loss
+        self._visited = visited
+        self._distances = buffer.reward_distances()
+        self._drift_sum = np.zeros(DRIFT_BINS)
+        self._drift_count = np.zeros(DRIFT_BINS)
         self._rng = np.random.default_rng(ctx.rng.integers(2**63))  # so probing changes no batch
         self._measured: list[dict[str, Any]] = []
         self._saved = 0
@@ -51,12 +55,13 @@ class Gains:
             self._measured = [{name: x[k] for name, x in saved.items()} for k in kept]
 
     def note_drift(self, batch: Array, values: Array) -> None:
+        """Take in the values that an update is about to correct."""
         if not np.isfinite(values).all():
             raise FloatingPointError("a value is not finite")
         drift = self._visited[batch].astype(float) - values
         bins = ((drift + 1) * DRIFT_BINS / 2).clip(0, DRIFT_BINS - 1).astype(int)
-        self._drift[0] += np.bincount(bins, drift, DRIFT_BINS)
-        self._drift[1] += np.bincount(bins, None, DRIFT_BINS)
+        self._drift_sum += np.bincount(bins, weights=drift, minlength=DRIFT_BINS)
+        self._drift_count += np.bincount(bins, minlength=DRIFT_BINS)
         self._visited[batch] = values
         self._ctx.record("drift", np.abs(drift).mean())
 
@@ -68,20 +73,25 @@ class Gains:
             yield
             return
         others = self._rng.integers(len(self._buffer), size=_OTHERS)
-        groups = {
+        groups = {  # the steps of each, and which of them count
             "near": self._buffer.neighbours(batch),
             "other": (others, ~np.isin(others, batch)),
         }
         before = {name: self._losses(steps, targets) for name, (steps, _) in groups.items()}
         yield
-        found: dict[str, Any] = {"updates": self._ctx.env_steps}
-        found |= dict(zip(("drift_sum", "drift_count"), self._drift, strict=True))
+        found: dict[str, Any] = {
+            "updates": self._ctx.env_steps,
+            "drift_sum": self._drift_sum,
+            "drift_count": self._drift_count,
+        }
         for name, (steps, counts) in groups.items():
             after = self._losses(steps, targets)
-            arrays = {"gain": (before[name] - after).numpy(), "loss": after.numpy()}
-            arrays |= {"returns": targets["mc"][steps], "reward_distance": self._distances[steps]}
-            found |= {f"{name}_{kind}": _masked(x, counts) for kind, x in arrays.items()}
-        self._drift = np.zeros_like(self._drift)
+            found[f"{name}_gain"] = _masked((before[name] - after).numpy(), counts)
+            found[f"{name}_loss"] = _masked(after.numpy(), counts)
+            found[f"{name}_returns"] = _masked(targets["mc"][steps], counts)
+            found[f"{name}_reward_distance"] = _masked(self._distances[steps], counts)
+        self._drift_sum = np.zeros(DRIFT_BINS)
+        self._drift_count = np.zeros(DRIFT_BINS)
         self._measured.append(found)
         self._record(found)
 
@@ -103,19 +113,25 @@ class Gains:
         return self._loss(torch.from_numpy(values).double().expand_as(wanted), wanted)
 
     def _record(self, found: Mapping[str, Any]) -> None:
-        near, others = (found[f"{x}_gain"][TARGETS.index("lambda")] for x in ("near", "other"))
+        near = found["near_gain"][TARGETS.index("lambda")]
+        others = found["other_gain"][TARGETS.index("lambda")]
         parts = {"batch": near[:, OFFSETS == 0], "near": near[:, OFFSETS != 0], "other": others}
         for name, gain in parts.items():
-            if (known := gain[np.isfinite(gain)]).size:
+            known = gain[np.isfinite(gain)]
+            if known.size:
                 self._ctx.record(f"gain_{name}", known.mean(dtype=float), n=1)
 
 
 def check_size(settings: Any) -> None:
     """Refuse now the measurements that would not fit in their file at the end."""
     period = settings.probe_period_updates
+    if not period:
+        return
     samples = settings.batch_size * len(OFFSETS) + _OTHERS
-    each = 4 * (2 * len(TARGETS) + 2) * samples + 8 * (2 * DRIFT_BINS + 1)
-    if period and (size := settings.steps // period * each) > 0.99 * MAX_UNPACKED_BYTES:
+    float32s = (2 * len(TARGETS) + 2) * samples  # gains and losses; returns and distances
+    float64s = 2 * DRIFT_BINS + 1
+    size = settings.steps // period * (4 * float32s + 8 * float64s)
+    if size > 0.99 * MAX_UNPACKED_BYTES:
         raise ValueError(
             f"{GAINS_FILE} would take {size / 1e9:,.1f} GB, and the limit is "
             f"{MAX_UNPACKED_BYTES / 1e9:.1f} GB; raise --probe-period-updates"

@@ -1,6 +1,6 @@
-"""The start of a game as a GIF.
+"""What watches an agent's games in `fqi deep play`: a film, and its predicted distributions.
 
-What a distributional DQN predicts at a few steps of its games, beside the targets there.
+Each is given every step through `add`, as is a `Recorder` of trajectories.
 """
 
 from collections import defaultdict
@@ -13,33 +13,37 @@ import torch
 from PIL import Image
 
 from fqi.deep.agents.dqn import DQN, Categorical, Quantiles
+from fqi.deep.plan import Plan
 from fqi.deep.replay import Batch
 from fqi.deep.step import Array, Environments, Step, joined
 from fqi.files import SIGNATURE, replacing
 
-_MAX_FRAMES, _MAX_PIXELS = 2000, 4 * 10**8
+_MAX_FRAMES = 2000
+_MAX_PIXELS = 4 * 10**8
+_STEPS_SHOWN = 6
 
 
 class Film:
     """Takes a frame after each step of the first game, while the frames fit in memory."""
 
     def __init__(self, envs: Environments) -> None:
-        self._envs, self._is_over = envs, False
-        self.frames: list[Image.Image] = []
-        self._take()
+        self._envs = envs
+        self._is_over = False
+        self.frames = [self._frame()]
 
     def add(self, step: Step) -> None:
         width, height = self.frames[0].size
         is_full = len(self.frames) >= min(_MAX_FRAMES, _MAX_PIXELS // (width * height))
-        self._is_over = self._is_over or is_full or bool(step.reset[0])
+        if is_full or step.reset[0]:
+            self._is_over = True
         if not self._is_over:
-            self._take()
+            self.frames.append(self._frame())
 
     def write(self, path: Path) -> None:
         write_gif(self.frames, path, self._envs.steps_per_second)
 
-    def _take(self) -> None:
-        self.frames.append(Image.fromarray(self._envs.render()).quantize())
+    def _frame(self) -> Image.Image:
+        return Image.fromarray(self._envs.render()).quantize()
 
 
 def write_gif(frames: Iterable[Image.Image], path: Path, per_second: float) -> None:
@@ -57,11 +61,6 @@ def write_gif(frames: Iterable[Image.Image], path: Path, per_second: float) -> N
         )
 
 
-_SHOWN = 6
-
-_Kind = tuple[bool, bool]  # whether a step terminates, and whether it pays
-
-
 class Distributions(NamedTuple):
     """For K steps. The (K, N) arrays are probabilities of `atoms`; without those, quantiles."""
 
@@ -71,44 +70,79 @@ class Distributions(NamedTuple):
     q: Array
     predicted: Array
     target: Array
-    following: Array
+    following: Array  # the target network's, at the next state
     atoms: Array | None
 
 
-class Selection:
-    """A random few steps, with the rare kinds among them: those that terminate, or pay."""
+class _Candidate(NamedTuple):
+    draw: float  # those with the lowest are kept, which makes a uniform sample
+    number: int
+    step: Step
 
-    def __init__(self, agent: object, discount: float, rng: np.random.Generator) -> None:
+
+class DistributionProbe:
+    """What a distributional DQN predicts at a few random steps, beside the targets there.
+
+    The rare kinds of step are among them: those that terminate, and those with a reward.
+    """
+
+    def __init__(self, agent: object, plan: Plan) -> None:
         if not (isinstance(agent, DQN) and isinstance(agent._head, Categorical | Quantiles)):
             raise ValueError("only a DQN with --head c51 or quantile predicts distributions")
-        self._agent, self._discount, self._rng = agent, discount, rng
-        self._kept: defaultdict[_Kind, list[tuple[float, int, Step]]] = defaultdict(list)
+        self._agent = agent
+        self._discount = plan.problem.discount
+        self._rng = np.random.default_rng(plan.seed("agent"))
+        self._by_kind: defaultdict[tuple[bool, bool], list[_Candidate]] = defaultdict(list)
         self._count = 0
 
     def add(self, step: Step) -> None:
-        kept = self._kept[bool(step.terminated[0]), bool(step.reward[0])]
-        kept[:] = sorted([*kept, (self._rng.random(), self._count, step)])[:_SHOWN]
+        kind = bool(step.terminated[0]), bool(step.reward[0])
+        candidate = _Candidate(self._rng.random(), self._count, step)
+        self._by_kind[kind] = sorted([*self._by_kind[kind], candidate])[:_STEPS_SHOWN]
         self._count += 1
 
     @torch.no_grad()
     def distributions(self) -> Distributions:
         """The targets are those of one step, without noise."""
-        in_turns = sorted((i, *each) for kept in self._kept.values() for i, each in enumerate(kept))
-        steps = dict(sorted((number, step) for _, _, number, step in in_turns[:_SHOWN]))
-        names = "observation", "action", "reward", "terminated", "next_observation"
+        chosen = self._chosen()
+        steps = [candidate.step for candidate in chosen]
+        number = np.array([candidate.number for candidate in chosen])
         observation, action, reward, terminated, next_observation = joined(
-            list(steps.values()), *names
+            steps, "observation", "action", "reward", "terminated", "next_observation"
         )
-        number, discount = np.array(list(steps)), self._discount * ~terminated
-        batch = Batch(observation, action, reward, discount, next_observation, discount, number)
-        masks = [step.next_allowed for step in steps.values() if step.next_allowed is not None]
-        if masks:
-            batch = batch._replace(next_allowed=np.concatenate(masks))
+        masks = [step.next_allowed for step in steps if step.next_allowed is not None]
+        batch = Batch(
+            observation=observation,
+            action=action,
+            reward=reward,
+            discount=self._discount * ~terminated,
+            next_observation=next_observation,
+            weight=np.ones(len(steps)),
+            slot=number,
+            next_allowed=np.concatenate(masks) if masks else None,
+        )
+
+        head = self._agent._head
         self._agent.network.set_mode(fitting=False, noise=False)
         predicted, target, following = self._agent._compare(batch)
-        head, q, atoms = self._agent._head, self._agent._head.q(predicted), None
+        q = head.q(predicted)
+        atoms = None
         if isinstance(head, Categorical):
             predicted, following = predicted.softmax(-1), following.softmax(-1)
             atoms = head.atoms.numpy(force=True)
-        arrays = [x.numpy(force=True) for x in (q, predicted, target, following)]
-        return Distributions._make([number, reward, terminated, *arrays, atoms])
+        return Distributions(
+            number=number,
+            reward=reward,
+            terminated=terminated,
+            q=q.numpy(force=True),
+            predicted=predicted.numpy(force=True),
+            target=target.numpy(force=True),
+            following=following.numpy(force=True),
+            atoms=atoms,
+        )
+
+    def _chosen(self) -> list[_Candidate]:
+        """One of each kind in turn until there are enough, in the order of play."""
+        in_turns = sorted(turn for kept in self._by_kind.values() for turn in enumerate(kept))
+        chosen = [candidate for _, candidate in in_turns[:_STEPS_SHOWN]]
+        return sorted(chosen, key=lambda candidate: candidate.number)

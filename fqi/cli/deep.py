@@ -1,12 +1,11 @@
 """Train a deep agent, for every combination of the settings; or examine a checkpoint."""
 
-import importlib
 from collections.abc import Sequence
 
 from fqi import analysis
 from fqi.analysis.saving import may_be_our_figure
 from fqi.checks import require_extra
-from fqi.cli.deep import distill, gradients, mask, play, probe, states
+from fqi.cli.deep_tools import TOOLS
 from fqi.cli.flags import Parser, add_columns, naming_columns
 from fqi.cli.outputs import Output
 from fqi.cli.sweeps import add_options, check_sweep_outputs, summarise, summary_files, take_options
@@ -14,32 +13,30 @@ from fqi.deep.catalog import AGENTS
 from fqi.runs.job import Job
 from fqi.runs.sweep import count_pending, execute
 
-_TOOLS = {
-    "play": play,
-    "probe": probe,
-    "gradients": gradients,
-    "states": states,
-    "distill": distill,
-    "mask": mask,
-}
-# The module of fqi.analysis.deep whose draw(folder) makes the figure of an agent's own arrays.
-_FIGURES = {"elastic": "elastic", "td-lambda": "interference"}
+# For an agent that writes arrays of its own: the function of fqi.analysis.deep that draws them.
+_FIGURES = {"elastic": "draw_scores", "td-lambda": "draw_gains"}
 _FIGURE_FILE = "figure.png"
 
 
 def main(arguments: Sequence[str]) -> int:
     name, *rest = arguments or ["--help"]
     if name in ("-h", "--help"):
-        print("usage: fqi deep AGENT [--help]\n       fqi deep TOOL [--help]\n\nAgents")
-        for agent, entry in AGENTS.builtins.items():
-            print(f"  {agent:12}{entry.summary}")
-        print(f"  {'my.py:Agent':12}your own\n\nTools")
-        for tool, module in _TOOLS.items():
-            print(f"  {tool:12}{str(module.__doc__).splitlines()[0]}")
+        _print_help()
         return 0
     if name.startswith("-"):
         raise ValueError(f"name the agent first, as in: fqi deep dqn {name} ...")
-    return int(_TOOLS[name].main(rest)) if name in _TOOLS else _train(name, rest)
+    if name in TOOLS:
+        return TOOLS[name](rest)
+    return _train(name, rest)
+
+
+def _print_help() -> None:
+    print("usage: fqi deep AGENT [--help]\n       fqi deep TOOL [--help]\n\nAgents")
+    for name, agent in AGENTS.builtins.items():
+        print(f"  {name:12}{agent.summary}")
+    print(f"  {'my.py:Agent':12}your own\n\nTools")
+    for name, tool in TOOLS.items():
+        print(f"  {name:12}{tool.__doc__}")
 
 
 def _train(agent: str, arguments: Sequence[str]) -> int:
@@ -68,10 +65,13 @@ def _train(agent: str, arguments: Sequence[str]) -> int:
 
 
 def _draw_figures(jobs: Sequence[Job]) -> None:
+    from fqi.analysis import deep as figures
+
     for job in jobs:
-        module = importlib.import_module(f"fqi.analysis.deep.{_FIGURES[job.params['agent']]}")
-        if figure := module.draw(job.folder):
-            analysis.write_figure(figure, path := job.folder / _FIGURE_FILE)
+        draw = getattr(figures, _FIGURES[job.params["agent"]])
+        if figure := draw(job.folder):
+            path = job.folder / _FIGURE_FILE
+            analysis.write_figure(figure, path)
             print(f"Wrote {path}")
 
 
@@ -85,7 +85,11 @@ def _parser(name: str) -> Parser:
     add_options(parser)
     add_columns(parser, "the --env table")
     parser.add_argument("--tensorboard", action="store_true", help="also log for TensorBoard")
-    images, small = (default_values(agent, small=each) for each in (False, True))
-    shown = {key: [x] if x == small[key] else [x, "or", small[key]] for key, x in images.items()}
+    for_others = default_values(agent, small=True)
+    shown = {}
+    for setting, for_images in default_values(agent, small=False).items():
+        shown[setting] = [for_images]
+        if for_others[setting] != for_images:
+            shown[setting] += ["or", for_others[setting]]
     parser.add_settings(flags_of(settings_class(agent)), shown)
     return parser

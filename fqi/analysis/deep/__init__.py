@@ -1,1 +1,0 @@
-"""The figures of the deep agents and of the tools on their checkpoints."""
