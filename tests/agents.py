@@ -8,6 +8,7 @@ import torch
 from gymnasium import spaces
 
 import fqi.deep
+from fqi.deep.agent import built_agent
 from fqi.deep.plan import make_plan
 
 from examples import from_rows
@@ -73,7 +74,7 @@ def collect(capacity=1000, n_steps=1, **settings):
 
 @contextmanager
 def built(agent, on="cpu", **settings):
-    with make_plan(agent, settings).built(torch.device(on)) as (made, ctx):
+    with built_agent(make_plan(agent, settings), torch.device(on)) as (made, ctx):
         yield made, ctx
 
 

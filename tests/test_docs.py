@@ -142,7 +142,7 @@ def test_every_setting_column_and_member_of_an_agent_is_documented(agent):
 
 def test_all_that_a_plugin_is_given_is_documented():
     ctx = deep.run("dqn", env="cliffwalk", steps=4, eval_episodes=0).agent._ctx
-    (replay,) = ctx._replays
+    (replay,) = ctx._state.buffers
     members = [*map(public_members, (ctx, replay, deep.Step)), replay.sample(1)._fields]
     assert undocumented([name for each in members for name in each], text("own-agent")) == []
     names = [f"fqi.deep.{name}" for name in deep.__all__]

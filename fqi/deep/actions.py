@@ -1,4 +1,7 @@
-"""Choosing among allowed actions. A mask is (B, A), or None where nothing is ever forbidden."""
+"""Choosing among allowed actions.
+
+A mask is (B, A), or None where nothing is ever forbidden.
+"""
 
 from collections.abc import Sequence
 from typing import TypeVar
@@ -32,6 +35,12 @@ def random_actions(
     if allowed is None:
         return rng.integers(num_actions, size=count)
     return np.asarray(among(rng.random(allowed.shape), allowed).argmax(axis=1))
+
+
+def draw_actions(logits: Array | Tensor, rng: np.random.Generator) -> Array:
+    """The largest of the logits plus Gumbel noise is a draw from their softmax."""
+    array = logits.numpy(force=True) if isinstance(logits, Tensor) else logits
+    return np.asarray((array + rng.gumbel(size=array.shape)).argmax(axis=1))
 
 
 def joined_allowed(steps: Sequence[Step]) -> Flags | None:

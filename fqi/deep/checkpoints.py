@@ -28,7 +28,7 @@ import numpy as np
 import torch
 
 from fqi.checks import check_version
-from fqi.deep.agent import Agent, Context
+from fqi.deep.agent import Agent, RunState, built_agent
 from fqi.deep.catalog import AGENTS
 from fqi.deep.plan import Plan, make_plan, settings_class
 from fqi.deep.settings import inputs_of
@@ -239,7 +239,7 @@ def restore(
     with reading(path):
         settings = _settings(saved, changes, trust)
     plan = _plan(settings.pop("agent"), settings, legacy=bool(saved.get("legacy")))
-    with plan.built(checked_device(plan.device), saved["env_steps"]) as (agent, _):
+    with built_agent(plan, checked_device(plan.device), RunState(saved["env_steps"])) as (agent, _):
         try:
             agent.set_state(saved["state"])
         except Exception as error:
@@ -329,12 +329,12 @@ class Keeper:
             for older in set(self._kept(BEST)) - {path}:
                 older.unlink()
 
-    def keep_for_resuming(self, agent: Agent, ctx: Context, runner: Mapping[str, Any]) -> None:
+    def keep_for_resuming(self, agent: Agent, state: RunState, runner: Mapping[str, Any]) -> None:
         """The periodic checkpoint gets the log too, so that it can stand in for this one."""
-        fits = sum(replay._nbytes for replay in ctx._replays) <= _LARGEST_SAVED_REPLAY
-        replays = [replay._get_state() for replay in ctx._replays] if fits else []
-        self._write(self._resume_file, agent, ctx.env_steps, runner=runner, replays=replays)
-        self.keep(agent, ctx.env_steps, runner=runner, replays=[])
+        fits = sum(replay.nbytes for replay in state.buffers) <= _LARGEST_SAVED_REPLAY
+        replays = [replay.get_state() for replay in state.buffers] if fits else []
+        self._write(self._resume_file, agent, state.env_steps, runner=runner, replays=replays)
+        self.keep(agent, state.env_steps, runner=runner, replays=[])
 
     def keep_ending(self, env_steps: int, runner: Mapping[str, Any]) -> None:
         """Only the log, in case the process dies before the run is recorded as done."""

@@ -1,25 +1,24 @@
-"""Whole games without learning: for evaluation, GIFs and files of trajectories.
+"""Scoring an agent without teaching it: by playing greedy games, or exactly where the MDP is known.
 
-The oracle's columns for an agent on a tabular MDP, at the agent's own discount.
+The games also serve GIFs and files of trajectories. Exact scores use the agent's own discount.
 """
 
 import copy
-import inspect
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
-from gymnasium import spaces
-from torch import Tensor
 
 from fqi.checks import real_array
-from fqi.deep.actions import or_first_allowed, random_actions
-from fqi.deep.agent import Agent
+from fqi.deep.actions import random_actions
+from fqi.deep.agent import Agent, choose_actions
 from fqi.deep.envs.problems import Problem
 from fqi.deep.plan import Plan
-from fqi.deep.step import Array, Environments, Flags, Step
+from fqi.deep.step import Array, Environments, Step
 from fqi.mdp import MDP
+
+_STATES_AT_ONCE = 4096
 
 
 def play(
@@ -55,57 +54,16 @@ def evaluation(
 def games(steps: Iterator[Step], count: int) -> Iterator[Step]:
     """The steps of the next `count` whole games."""
     while count:
-        yield (step := next(steps))
-        count -= int(step.reset[0])
+        step = next(steps)
+        yield step
+        if step.reset[0]:
+            count -= 1
 
 
-def draw_actions(logits: Array | Tensor, rng: np.random.Generator) -> Array:
-    """The largest of the logits plus Gumbel noise is a draw from their softmax."""
-    array = logits.numpy(force=True) if isinstance(logits, Tensor) else logits
-    return np.asarray((array + rng.gumbel(size=array.shape)).argmax(axis=1))
-
-
-def ask(agent: Any, observations: Array, allowed: Flags | None, *, greedy: bool) -> Any:
-    """Call `act`, with the mask if there is one and it takes it."""
-    if allowed is None or "allowed" not in inspect.signature(agent.act).parameters:
-        return agent.act(observations, greedy=greedy)
-    return agent.act(observations, greedy=greedy, allowed=allowed)
-
-
-def choose_actions(
-    agent: Agent, problem: Problem, observations: Array, allowed: Flags | None, *, greedy: bool
-) -> Array:
-    """The agent's actions, checked. None of them is forbidden."""
-    answer = ask(agent, observations, None if problem.legacy else allowed, greedy=greedy)
-    actions = _checked_actions(answer, problem.action_space, len(observations))
-    if allowed is None or problem.legacy:
-        return or_first_allowed(actions, allowed)
-    forbidden = ~allowed[np.arange(len(actions)), actions]
-    if forbidden.any():
-        row = forbidden.argmax()
-        raise ValueError(
-            f"act chose action {actions[row]}, which is forbidden at the observation "
-            f"{observations[row].tolist()!r:.80}; give act a parameter allowed, for the mask"
-        )
-    return actions
-
-
-def _checked_actions(actions: Any, space: spaces.Space[Any], count: int) -> Array:
-    """An agent's answer as an array that the environments take. ale-py checks too little."""
-    array = actions.numpy(force=True) if isinstance(actions, Tensor) else np.asarray(actions)
-    if array.shape != (shape := (count, *(space.shape or ()))):
-        raise ValueError(f"act must return shape {shape}, not {array.shape}")
-    if isinstance(space, spaces.Discrete):
-        if array.dtype.kind not in "iu" or array.min() < 0 or array.max() >= space.n:
-            raise ValueError(f"act must return whole numbers from 0 to {space.n - 1}, not {array}")
-    elif isinstance(space, spaces.Box):
-        if np.isnan(array).any():
-            raise FloatingPointError("an action is nan")
-        array = array.clip(space.low, space.high)
-    return array.astype(space.dtype)
-
-
-_STATES_AT_ONCE = 4096
+def mean_score(agent: Agent, plan: Plan, count: int, epsilon: float) -> float:
+    """The mean score of an evaluation's first `count` games."""
+    with evaluation(agent, plan, epsilon) as (steps, _):
+        return float(sum(step.score[0] for step in games(steps, count)) / count)
 
 
 def exact_columns(agent: Agent, problem: Problem) -> dict[str, float]:

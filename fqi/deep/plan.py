@@ -6,8 +6,7 @@ Limits on what settings come to together. Each has its own limit too.
 import dataclasses
 import math
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,17 +14,17 @@ import numpy as np
 import torch
 
 from fqi.checks import unknown_name
-from fqi.deep.agent import Agent, Context
 from fqi.deep.bodies import Arch, resolve_arch
 from fqi.deep.catalog import AGENTS
 from fqi.deep.envs.atari import atari_settings
+from fqi.deep.envs.goals import load_goal_problem
 from fqi.deep.envs.problems import PROBLEM_SETTINGS, Problem, load_problem
-from fqi.deep.hooks import hooks_of
 from fqi.deep.settings import SMALL_DEFAULTS, Settings, inputs_of
-from fqi.learning.devices import seeded_torch
 from fqi.registry import Part
 
 Cache = dict[tuple[Any, ...], Any]
+
+GOAL_THRESHOLD = 0.05  # for a goal-conditioned agent that has no such setting
 
 # A stream's place here seeds it, so new ones go at the end.
 _STREAMS = ("agent", "torch", "envs", "evaluation")
@@ -64,18 +63,6 @@ class Plan:
         key = _STREAMS.index(purpose), at_step
         sequence = np.random.SeedSequence(self.values["seed"], spawn_key=key)
         return int(sequence.generate_state(1)[0] >> 2)
-
-    @contextmanager
-    def built(self, device: torch.device, at_step: int = 0) -> Iterator[tuple[Agent, Context]]:
-        """A new agent. Within the block, torch's random numbers follow from the run's seed."""
-        ctx = Context(self, device, np.random.default_rng(self.seed("agent", at_step)))
-        ctx.env_steps = at_step
-        with seeded_torch(self.seed("torch", at_step), device):
-            agent = self.agent.call(ctx)
-            needed = "act", *(() if hooks_of(agent).drive else ["learn"]), "get_state", "set_state"
-            if missing := [name for name in needed if not callable(getattr(agent, name, None))]:
-                raise self.agent.failure(ValueError(f"it has no method {', '.join(missing)}"))
-            yield agent, ctx
 
 
 def settings_class(agent: Part) -> type[Settings]:
@@ -163,8 +150,9 @@ def _idle(settings: Settings) -> dict[str, str]:
 
 
 def _problem(agent: Part, values: Mapping[str, Any], cache: Cache, legacy: bool) -> Problem:
-    if load_its_own := hooks_of(agent.load()).load_problem:
-        return load_its_own(settings_class(agent)(**values))
+    if getattr(agent.load(), "goal_conditioned", False):
+        own: Any = settings_class(agent)(**values)
+        return load_goal_problem(own, getattr(own, "goal_threshold", GOAL_THRESHOLD))
     settings = Settings(**{name: values[name] for name in _SHARED})
     key = tuple(_hashable(getattr(settings, name)) for name in PROBLEM_SETTINGS)
     if key not in cache:

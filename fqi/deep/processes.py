@@ -7,7 +7,7 @@ Only NumPy arrays are sent: torch would pass a tensor through shared memory.
 """
 
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -20,10 +20,8 @@ from gymnasium.vector.utils import CloudpickleWrapper
 from torch import Tensor, nn
 
 from fqi.checks import Interval
-from fqi.deep.agent import Context
-from fqi.deep.hooks import Advance
+from fqi.deep.agent import Context, RunState
 from fqi.deep.plan import Plan
-from fqi.deep.runner import Tracker
 from fqi.deep.step import Array, Environments, Flags, Step
 from fqi.learning.devices import seeded_torch
 from fqi.worker import Parent, Worker, WorkerDied
@@ -44,9 +42,10 @@ class Report(NamedTuple):
 
 
 class Learner(Protocol):
-    def _receive(self, report: Report) -> None: ...
+    def receive(self, report: Report) -> None:
+        """Learn from a report."""
 
-    def _network_for(self, process: int) -> nn.Module:
+    def network_for(self, process: int) -> nn.Module:
         """The network whose weights that process is to go on with."""
 
 
@@ -89,23 +88,27 @@ class _Failure(NamedTuple):
     overflowed: bool
 
 
-@contextmanager
-def drive(learner: Learner, work: Work, ctx: Context, tracker: Tracker) -> Iterator[Advance]:
-    """Each advance answers a report of one of the processes. None of them outlives the block."""
+def learn_from_processes(learner: Learner, work: Work, ctx: Context) -> Generator[None, None, None]:
+    """An `own_loop`, which yields after answering each report. No process outlives it."""
 
     def send_weights(process: int) -> None:
-        workers[process].send((ctx.env_steps, weights_of(learner._network_for(process))))
-
-    def advance() -> None:
-        _count(report := next(reports), ctx, tracker)
-        learner._receive(report)
-        send_weights(report.process)
+        workers[process].send((ctx.env_steps, weights_of(learner.network_for(process))))
 
     with _started(work, ctx) as workers:
         for process in range(len(workers)):
             send_weights(process)
-        reports = _reports(workers)
-        yield advance
+        try:
+            for report in _reports(workers):
+                _count(report, ctx)
+                learner.receive(report)
+                send_weights(report.process)
+                yield
+        except (GeneratorExit, FloatingPointError):  # the run has finished, or diverged
+            for worker in workers:
+                worker.pipe.close()  # on which it closes its environments, and leaves
+            for worker in workers:
+                worker.stop()
+            raise
 
 
 def weights_of(network: nn.Module) -> Weights:
@@ -124,12 +127,13 @@ def load_weights(network: nn.Module, weights: Mapping[str, Array]) -> None:
 @contextmanager
 def _started(work: Work, ctx: Context) -> Iterator[list[Worker]]:
     """Processes that are all ready, so that none has a head start."""
-    plan = replace(ctx._plan, inputs={}, problem=replace(ctx._problem, oracle=None))
+    plan = replace(ctx.plan, inputs={}, problem=replace(ctx.plan.problem, oracle=None))
     seeds = ctx.rng.integers(2**63, size=ctx.settings.processes).tolist()
     with ExitStack() as stack:
         workers = []
         for _ in seeds:
-            workers.append(worker := Worker())
+            worker = Worker()
+            workers.append(worker)
             stack.callback(worker.stop, grace_seconds=0)
         for process, (worker, seed) in enumerate(zip(workers, seeds, strict=True)):
             _receive(worker, process)
@@ -143,16 +147,14 @@ def _started(work: Work, ctx: Context) -> Iterator[list[Worker]]:
         for process, worker in enumerate(workers):
             _receive(worker, process)
         yield workers
-        for worker in workers:
-            worker.pipe.close()  # on which it closes its environments, and leaves
-        for worker in workers:
-            worker.stop()
 
 
 def _reports(workers: list[Worker]) -> Iterator[Report]:
     while True:
         ready = wait([worker.pipe for worker in workers])
-        yield from (_receive(it, process) for process, it in enumerate(workers) if it.pipe in ready)
+        for process, worker in enumerate(workers):
+            if worker.pipe in ready:
+                yield _receive(worker, process)
 
 
 def _receive(worker: Worker, process: int) -> Any:
@@ -168,10 +170,9 @@ def _receive(worker: Worker, process: int) -> Any:
     return message
 
 
-def _count(report: Report, ctx: Context, tracker: Tracker) -> None:
+def _count(report: Report, ctx: Context) -> None:
     scores = [score for _, score in report.games]
-    ctx.env_steps += report.steps
-    tracker.add_games(scores)
+    ctx.count(report.steps, scores)
     for name, values in {**report.recorded, f"returns_process_{report.process}": scores}.items():
         for value in values:
             ctx.record(name, value)
@@ -188,16 +189,18 @@ def _guarded(job: Any, parent: Parent) -> _Failure | None:
 
 def _play(work: Work, plan: Plan, process: int, parent: Parent) -> None:
     """A process's whole life. Its plan has a seed of its own."""
-    ctx = Context(plan, torch.device("cpu"), np.random.default_rng(plan.seed("agent")))
+    state = RunState()
+    ctx = Context(plan, torch.device("cpu"), np.random.default_rng(plan.seed("agent")), state)
     envs = plan.problem.make(ctx.settings.num_envs, plan.seed("envs"))
     with closing(envs), seeded_torch(plan.seed("torch"), ctx.device):
         network, player = work.make_network(ctx), Player(envs)
         parent(None)
-        ctx.env_steps, weights = parent.receive()
+        state.env_steps, weights = parent.receive()
         load_weights(network, weights)
         for content in work.play(ctx, network, player):
-            recorded = {name: list(map(float, values)) for name, values in ctx._recorded.items()}
+            recorded = {name: list(map(float, values)) for name, values in state.recorded.items()}
             parent(Report(process, player.steps, player.games, recorded, content))
-            player.steps, player.games, ctx._recorded = 0, [], {}
-            ctx.env_steps, weights = parent.receive()
+            player.steps, player.games = 0, []
+            state.recorded.clear()
+            state.env_steps, weights = parent.receive()
             load_weights(network, weights)

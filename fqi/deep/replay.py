@@ -18,7 +18,7 @@ The replay of DQN and SAC, which a switch makes prioritized (Schaul et al., 2016
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -108,9 +108,6 @@ def _spread(mass: float, count: int, rng: np.random.Generator) -> NDArray[np.flo
     return (np.arange(count) + rng.random(count)) * (mass / count)
 
 
-if TYPE_CHECKING:
-    from fqi.deep.agent import Context
-
 N_STEPS = Interval(1, 1000)
 
 _NO_SLOT = -1  # a link to the array's last row, which is a blank frame that links to itself
@@ -135,14 +132,14 @@ class Replay:
 
     def __init__(
         self,
-        ctx: "Context",
+        ctx: Context,
         buffer_size: int,
         *,
         n_steps: int = 1,
         priority_alpha: float | None = None,
     ) -> None:
         envs, n_steps = ctx.settings.num_envs, N_STEPS.integer("n_steps", n_steps)
-        self._rng, self._discount, self._stack = ctx.rng, ctx.discount, ctx._problem.stack
+        self._rng, self._discount, self._stack = ctx.rng, ctx.discount, ctx.plan.problem.stack
         self._alpha = (
             None if priority_alpha is None else FRACTION.number("priority_alpha", priority_alpha)
         )
@@ -162,8 +159,8 @@ class Replay:
             "next": ((), np.int64),
             "ready": ((), np.bool_),
         }
-        if ctx._problem.forbids:  # so that a blank row allows everything
-            self._layout["forbidden"] = ((int(ctx._problem.action_space.n),), np.bool_)  # type: ignore[attr-defined]
+        if ctx.plan.problem.forbids:  # so that a blank row allows everything
+            self._layout["forbidden"] = ((int(ctx.plan.problem.action_space.n),), np.bool_)  # type: ignore[attr-defined]
         self._arrays: dict[str, Array] = {}  # made at the first step, so planning costs nothing
         self._priorities: Priorities | None = None
         self._current = np.full(envs, _NO_SLOT)  # the slot of what each environment shows now
@@ -171,8 +168,8 @@ class Replay:
         self._written = self._ready = 0
         self.steps = 0  # added so far
         slot = sum(math.prod(s) * np.dtype(kind).itemsize for s, kind in self._layout.values())
-        self._nbytes = int(self._size * (slot + 32 * (self._alpha is not None)))
-        ctx._register(self)
+        self.nbytes = int(self._size * (slot + 32 * (self._alpha is not None)))
+        ctx.keep(self)
 
     def __len__(self) -> int:
         """How many transitions can be drawn."""
@@ -233,7 +230,7 @@ class Replay:
             raise ValueError("only a replay with a priority_alpha, and steps in it, has priorities")
         self._priorities.update(slots, priorities)
 
-    def _get_state(self) -> dict[str, Any]:
+    def get_state(self) -> dict[str, Any]:
         used = min(self._written, self._size)
         state: dict[str, Any] = {"written": self._written, "steps": self.steps, "open": self._open}
         state["arrays"] = {name: array[:used] for name, array in self._arrays.items()}
@@ -241,7 +238,7 @@ class Replay:
             state |= {"masses": self._priorities.masses, "highest": self._priorities.highest}
         return state
 
-    def _set_state(self, state: Mapping[str, Any]) -> None:
+    def set_state(self, state: Mapping[str, Any]) -> None:
         """The episodes that were under way count as truncated."""
         arrays = self._allocate()
         for name, saved in state["arrays"].items():

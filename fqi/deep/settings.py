@@ -82,7 +82,8 @@ class Settings:
 def as_input(resolve: Resolve, declared: Any) -> Any:
     """Mark a setting that names code or a file which only learning needs.
 
-    What `resolve` makes of it goes to the workers as `ctx._inputs[name]`, and counts in the hash.
+    What `resolve` makes of it goes to the workers as `ctx.plan.inputs[name]`. It counts in the
+    hash.
     """
     return field(default=declared.default, metadata={**declared.metadata, "resolve": resolve})
 

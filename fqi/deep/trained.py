@@ -6,9 +6,8 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import ArrayLike
 
-from fqi.deep.agent import Agent
+from fqi.deep.agent import Agent, choose_actions
 from fqi.deep.envs.problems import Problem
-from fqi.deep.evaluation import choose_actions
 from fqi.deep.step import Array, Flags
 
 

@@ -56,7 +56,7 @@ def test_an_update_is_a_step_down_the_defined_loss(truncate, td_lambda, max_grad
     }
     with (
         built("a2c", env=lambda: Scaled(2, 3, truncate=truncate), **settings) as (agent, ctx),
-        closing(ctx._problem.make(2, 0)) as envs,
+        closing(ctx.plan.problem.make(2, 0)) as envs,
     ):
         agent.network.actor.weight.data *= 100  # far from uniform, where the entropy is flat
         before, steps = copy.deepcopy(agent.network), []
@@ -74,7 +74,7 @@ def test_an_update_is_a_step_down_the_defined_loss(truncate, td_lambda, max_grad
         torch.nn.utils.parameters_to_vector(x.parameters()) for x in (before, agent.network)
     )
     torch.testing.assert_close(old - new, expected, atol=2e-5, rtol=1e-4)
-    assert ctx._recorded["loss_total"][0].item() == pytest.approx(loss.item(), rel=1e-5)
+    assert ctx._state.recorded["loss_total"][0].item() == pytest.approx(loss.item(), rel=1e-5)
 
 
 def test_the_scale_is_the_mean_and_deviation_of_all_returns():
@@ -105,13 +105,13 @@ def test_the_scale_of_the_rewards_changes_only_the_values(factor):
 def test_the_rate_and_the_entropy_bonus_halfway_through_a_run(anneal, lr, ent_wt):
     with (
         built("a2c", **TINY, steps=80, lr=0.4, ent_wt=2, anneal=anneal) as (agent, ctx),
-        closing(ctx._problem.make(8, 0)) as envs,
+        closing(ctx.plan.problem.make(8, 0)) as envs,
     ):
         for _ in range(5):
-            ctx.env_steps += 8
+            ctx.count(8)
             agent.learn(envs.step(agent.act(envs.observation)))
     assert agent._optimizer.param_groups[0]["lr"] == pytest.approx(lr)
-    (bonus,), (entropy,) = ctx._recorded["loss_entropy"], ctx._recorded["entropy"]
+    (bonus,), (entropy,) = ctx._state.recorded["loss_entropy"], ctx._state.recorded["entropy"]
     assert -bonus / entropy == pytest.approx(ent_wt)
 
 
@@ -155,7 +155,7 @@ def test_demonstrations_are_imitated(demonstration):
 def test_imitation_becomes_rare_after_its_steps(demonstration):
     chances = {"demo_prob": 1, "demo_steps": 200, "demo_late_prob": 0}
     agent = deep.run("a2c", **TINY, steps=800, demonstrations=demonstration, **chances).agent
-    assert len(agent._ctx._recorded["demo_loss"]) == 200 // (8 * 5)
+    assert len(agent._ctx._state.recorded["demo_loss"]) == 200 // (8 * 5)
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ PLAIN_SGD |= {"normalize_returns": False}
 
 
 def interact(agent, ctx, count):
-    with closing(ctx._problem.make(ctx.settings.num_envs, 0)) as envs:
+    with closing(ctx.plan.problem.make(ctx.settings.num_envs, 0)) as envs:
         for _ in range(count):
             agent.learn(step := envs.step(agent.act(envs.observation)))
             yield step
@@ -50,9 +50,11 @@ def test_without_steps_no_bit_changes(update, optimizer):
     torch.testing.assert_close(*(x["optimizer"]["state"] for x in (state, trained)), rtol=0, atol=0)
     if update == "dry":
         both = math.hypot(1e-3, 1e-3)  # the actor's and the critic's
-        assert list(map(float, ctx._recorded["grad_norm"])) == pytest.approx([both] * 3, rel=1e-3)
+        assert list(map(float, ctx._state.recorded["grad_norm"])) == pytest.approx(
+            [both] * 3, rel=1e-3
+        )
     else:
-        assert (ctx._recorded, it._outputs, it._steps) == ({}, [], [])
+        assert (ctx._state.recorded, it._outputs, it._steps) == ({}, [], [])
 
 
 def test_a_dry_update_does_not_imitate_either(tmp_path):
@@ -79,7 +81,7 @@ def test_dry_updates_log_the_variance_of_their_gradients():
             for t, _ in enumerate(interact(agent, ctx, 20))
             if t % 5 == 4
         ]
-    (logged,) = ctx._recorded["grad_variance"]
+    (logged,) = ctx._state.recorded["grad_variance"]
     torch.testing.assert_close(logged, torch.stack(gradients).var(0).mean(), rtol=1e-4, atol=0)
 
 
@@ -135,7 +137,7 @@ def test_the_update_uses_the_masks_that_chose_the_actions_and_spares_the_critic(
 def test_each_transition_gets_its_own_error_as_a_bonus_but_not_at_a_reset(problem):
     settings = TINY | PLAIN_SGD | {"discount": 0, "prediction_wt": 2, "curiosity_wt": 3} | problem
     with built("a2c", **settings, predict_frames=True) as (agent, ctx):
-        old, decoder = copy.deepcopy(agent.network), copy.deepcopy(agent._predictor.decoder)
+        old, decoder = copy.deepcopy(agent.network), copy.deepcopy(agent.predictor.decoder)
         steps = list(interact(agent, ctx, 5))
     names = "observation", "action", "reward", "next_observation", "reset"
     seen, action, reward, following, reset = gathered(steps, *names)
@@ -148,7 +150,7 @@ def test_each_transition_gets_its_own_error_as_a_bonus_but_not_at_a_reset(proble
     loss = (losses.policy_gradient(logits, action, advantage) + 2 * error).mean()
     before = torch.nn.ModuleList([old, decoder])
     gradients = torch.autograd.grad(loss, list(before.parameters()), materialize_grads=True)
-    after = torch.cat([weights(agent.network), weights(agent._predictor)])
+    after = torch.cat([weights(agent.network), weights(agent.predictor)])
     expected = torch.cat([x.flatten() for x in gradients])
     torch.testing.assert_close(weights(before) - after, expected, atol=1e-5, rtol=1e-4)
 
@@ -159,9 +161,9 @@ def test_each_transition_gets_its_own_error_as_a_bonus_but_not_at_a_reset(proble
 )
 def test_any_image_is_predicted_and_scaled_once(shape, frame):
     with built("a2c", env=lambda: Screen(shape), predict_frames=True) as (agent, ctx):
-        frames = newest_frames(torch.full((1, *shape), 51, dtype=torch.uint8), ctx._problem)
+        frames = newest_frames(torch.full((1, *shape), 51, dtype=torch.uint8), ctx.plan.problem)
     torch.testing.assert_close(frames, torch.full((1, 40, 36, frame), 0.2))
-    assert agent._predictor.decoder(torch.zeros(1, 514)).shape == frames.shape
+    assert agent.predictor.decoder(torch.zeros(1, 514)).shape == frames.shape
 
 
 def test_it_learns_the_corridor_and_its_frames_with_every_part():
@@ -172,7 +174,7 @@ def test_it_learns_the_corridor_and_its_frames_with_every_part():
     assert log.prediction_error.iloc[-1] < log.prediction_error.dropna().iloc[0] / 20
     with built("a2c", **TINY, **parts) as (other, _):
         other.set_state(result.agent.get_state())
-    assert torch.equal(weights(other._predictor), weights(result.agent._predictor))
+    assert torch.equal(weights(other._predictor), weights(result.agent.predictor))
 
 
 @pytest.mark.parametrize(

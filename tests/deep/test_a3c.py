@@ -33,7 +33,7 @@ class Odd(nn.Sequential):
 
 
 def send(agent, content):
-    agent._receive(Report(0, 0, [], {}, content))
+    agent.receive(Report(0, 0, [], {}, content))
 
 
 def some_samples(seed):
@@ -67,7 +67,9 @@ def test_the_known_loss():
     expected = {"loss_policy": 0.20273, "loss_value": 0.625, "entropy": 0.56234}
     expected |= {"loss_entropy": -0.0056234, "loss_total": 0.20273 + 0.625 - 0.0056234}
     expected |= {"advantage": -0.25, "values": 0.75, "batch_rewards": 0.5}
-    assert {k: x.item() for k, (x,) in ctx._recorded.items()} == pytest.approx(expected, abs=1e-5)
+    assert {k: x.item() for k, (x,) in ctx._state.recorded.items()} == pytest.approx(
+        expected, abs=1e-5
+    )
 
 
 def test_errors_are_measured_in_the_deviation_of_the_returns():
@@ -75,7 +77,7 @@ def test_errors_are_measured_in_the_deviation_of_the_returns():
     with built("a3c", **TINY) as (agent, ctx):
         agent.network.critic.weight.data.zero_()
         loss_of(ctx, agent.network, Samples(np.arange(2), np.arange(2), np.array([300.0, 700])))
-    found = [ctx._recorded[name][0].item() for name in ("values", "loss_value")]
+    found = [ctx._state.recorded[name][0].item() for name in ("values", "loss_value")]
     assert found == pytest.approx([500, 1])
 
 
@@ -101,7 +103,7 @@ def test_each_step_is_sent_once_with_its_n_step_return(truncate, discount, retur
     settings = {"n_steps": 3, "num_envs": 1, "micro_batch_size": 6, "discount": discount}
     with (
         built("a3c", env=lambda: Counting(4, truncate=truncate), **settings) as (_, ctx),
-        closing(ctx._problem.make(1, 0)) as envs,
+        closing(ctx.plan.problem.make(1, 0)) as envs,
     ):
         messages = play_for_samples(ctx, Clock(), Player(envs))
         first, second = next(messages), next(messages)
@@ -113,7 +115,7 @@ def test_environments_have_a_window_each_and_every_game_is_counted():
     settings = {"n_steps": 3, "num_envs": 2, "micro_batch_size": 7, "discount": 1}
     with (
         built("a3c", env=lambda: Counting(2, 3), **settings) as (_, ctx),
-        closing(ctx._problem.make(2, 0)) as envs,
+        closing(ctx.plan.problem.make(2, 0)) as envs,
     ):
         samples = next(play_for_samples(ctx, Clock(), player := Player(envs)))
     assert samples.returns.reshape(4, 2).T.tolist() == [[3, 2, 3, 2], [6, 5, 3, 6]]
@@ -169,11 +171,11 @@ def test_demonstrations_are_imitated_for_their_steps(name, tmp_path):
     start = Samples(np.zeros(2, int), np.arange(2), np.zeros(2))
     with built(name, **TINY, **settings) as (agent, ctx):
         for _ in range(40):
-            ctx.env_steps += 1
+            ctx.count(1)
             own = copy.deepcopy(agent.network)
             send(agent, start if name == "a3c" else gradient_of(ctx, own, start))
     assert list(agent.act(np.arange(1, 4), greedy=True)) == [1, 1, 0]
-    assert len(loss := ctx._recorded["demo_loss"]) == 30
+    assert len(loss := ctx._state.recorded["demo_loss"]) == 30
     assert loss[-1] < 0.2 < loss[0] == pytest.approx(math.log(2), abs=0.1)
 
 

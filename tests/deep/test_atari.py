@@ -8,7 +8,7 @@ import pytest
 
 from fqi import deep
 from fqi.deep.plan import make_plan
-from fqi.deep.runner import Tracker, try_agent
+from fqi.deep.runner import try_agent
 from fqi.deep.trajectories import Recorder, read_trajectories, trajectories_file
 
 from agents import Random, collect
@@ -61,15 +61,14 @@ def test_a_million_transitions_take_about_7_gb_and_too_many_are_refused():
 
 def test_the_learner_sees_clipped_rewards_and_the_log_the_score():
     with closing(make_plan(Random, {"env": "atari:breakout"}).problem.make(1, 0)) as envs:
-        emulator, tracker, rewards = envs._games.step, Tracker(1), []
+        emulator, steps = envs._games.step, []
         for score, over in ((4, False), (7, True)):
             frames, _, _, cut, info = emulator(np.array([0]))
             answer = frames, np.array([score]), np.array([over]), cut, info | {"final_obs": frames}
             envs._games.step = lambda action, answer=answer: answer
-            tracker.add(step := envs.step(np.array([0])))
-            rewards.append(step.reward[0])
-    assert rewards == [1, 1]
-    assert tracker.columns()["returns"] == 11
+            steps.append(envs.step(np.array([0])))
+    assert [step.reward[0] for step in steps] == [1, 1]
+    assert [step.score[0] for step in steps] == [4, 7]
 
 
 def test_a_real_game_is_scored_whole_and_unclipped():

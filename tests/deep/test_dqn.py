@@ -45,7 +45,7 @@ def test_targets(double, expected):
         for network, q in ((agent.network, [1, 2]), (agent._target, [5, 3])):
             network.last.weight.zero_()
             network.last.bias.copy_(torch.tensor(q))
-        target = agent._compare(transitions([0.9, 0]))[1]
+        target = agent.compare(transitions([0.9, 0]))[1]
     assert target[:, 0].tolist() == pytest.approx([expected, 1])
 
 
@@ -57,7 +57,7 @@ def test_double_picks_the_next_distribution_by_the_online_network(head, double, 
         for network, outputs in ((agent.network, [0, 1, 0, 2]), (agent._target, [0, 5, 3, 0])):
             network.last.weight.zero_()
             network.last.bias.copy_(torch.tensor(outputs))
-        assert agent._compare(transitions([0.9]))[2].tolist() == [expected]
+        assert agent.compare(transitions([0.9]))[2].tolist() == [expected]
 
 
 def test_dueling_centres_the_advantages_of_each_atom():
@@ -118,13 +118,13 @@ def test_priorities_leave_out_the_weights_and_the_loss_has_them(priority, power)
     before = rng.bit_generator.state
     batch = agent._replay.sample(16, priority_beta=1)
     rng.bit_generator.state = before
-    outputs, target, _ = agent._compare(batch)
+    outputs, target, _ = agent.compare(batch)
     error = (outputs - target).abs().numpy(force=True)[:, 0]
     agent._update()
     assert batch.weight.min() < 0.9
     stored = agent._replay._priorities.masses[batch.slot] ** (1 / 0.6)
     assert stored == pytest.approx(error**power + 1e-5, rel=1e-4)
-    logged = agent._ctx._recorded["loss_total"][-1]
+    logged = agent._ctx._state.recorded["loss_total"][-1]
     assert logged.item() == pytest.approx((batch.weight * error**2).mean(), rel=1e-4)
 
 
@@ -134,10 +134,8 @@ def test_priorities_leave_out_the_weights_and_the_loss_has_them(priority, power)
 def test_the_priority_is_the_error_of_a_value_and_the_loss_of_a_distribution(name, settings):
     agent = deep.run(name, **TINY, **settings, steps=60, prioritized=True).agent
     batch = copy.deepcopy(agent._replay).sample(16)
-    outputs, target, _ = agent._compare(batch)
-    expected = (
-        (outputs - target)[:, 0].abs() if name == "dqn" else agent._head.loss(outputs, target)
-    )
+    outputs, target, _ = agent.compare(batch)
+    expected = (outputs - target)[:, 0].abs() if name == "dqn" else agent.head.loss(outputs, target)
     agent._update()
     stored = agent._replay._priorities.masses[batch.slot] ** (1 / 0.6)
     assert stored == pytest.approx(expected.numpy(force=True) + 1e-5, rel=1e-4)
@@ -147,7 +145,7 @@ def test_the_priority_is_the_error_of_a_value_and_the_loss_of_a_distribution(nam
 def test_beta_rises_over_the_whole_run(settings, beta):
     replay = deep.run("dqn", **TINY, steps=60, prioritized=True).agent._replay
     with built("dqn", **TINY, **settings, steps=240, prioritized=True) as (_, ctx):
-        ctx.env_steps = 60
+        ctx._state.env_steps = 60
         batch = draw_batch(replay, ctx)
     weight = replay._priorities.masses[batch.slot] ** -beta
     assert batch.weight == pytest.approx(weight / weight.max(), rel=1e-5)
@@ -162,7 +160,7 @@ def test_atari_has_the_published_epsilon_and_clip(name, eps):
         assert agent._optimizer.param_groups[0]["eps"] == pytest.approx(eps)
         assert ctx.settings.max_grad_norm == 10
     if ctx.settings.head == "c51":
-        assert agent._head.atoms[[0, -1]].tolist() == [-10, 10]
+        assert agent.head.atoms[[0, -1]].tolist() == [-10, 10]
 
 
 def test_the_gradient_is_clipped():
@@ -208,8 +206,8 @@ def test_an_update_stays_on_the_device(head):
     """Mixing the meta device with the CPU fails as mixing a GPU with it does."""
     parts = dict.fromkeys(RAINBOW, True)
     with built("dqn", on="meta", env=corridor(), head=head, **parts) as (agent, _):
-        outputs, target, _ = agent._compare(transitions([0.9, 0]))
-        agent._head.loss(outputs, target).mean().backward()
+        outputs, target, _ = agent.compare(transitions([0.9, 0]))
+        agent.head.loss(outputs, target).mean().backward()
     assert {x.grad.device.type for x in agent.network.parameters()} == {"meta"}
 
 
@@ -272,13 +270,13 @@ def test_atoms_grow_with_the_returns_and_are_saved(ends, expected, tmp_path):
     settings = {"env": lambda: Counting(4), "discount": 1, "steps": 40, "eval_episodes": 0}
     deep.run("c51", **settings, **ends).save(tmp_path / "c51.pt")
     agent = deep.load(tmp_path / "c51.pt", env=settings["env"])
-    assert agent._head.atoms[[0, -1]].tolist() == pytest.approx(expected)
+    assert agent.head.atoms[[0, -1]].tolist() == pytest.approx(expected)
 
 
 def test_atoms_grow_in_an_episode_that_never_ends():
     settings = {"num_envs": 1, "discount": 0.5, "warmup_steps": 10**4, "eval_episodes": 0}
     agent = deep.run("c51", env=lambda: Counting(10**9), steps=1000, **settings).agent
-    assert agent._head.atoms[-1].item() == pytest.approx(2200)
+    assert agent.head.atoms[-1].item() == pytest.approx(2200)
 
 
 @pytest.mark.parametrize("known", [True, False])

@@ -90,7 +90,7 @@ def test_bytes_are_scaled_by_their_bounds(space, seen, expected):
     agent = collect(env=lambda: Showing(space, seen), steps=1)
     rows = agent.ctx.tensor(agent.steps[0].observation)
     assert_allclose(agent.ctx.body()[0][0](rows), [expected], rtol=1e-6)
-    assert_allclose(newest_frames(rows, agent.ctx._problem), [expected], rtol=1e-6)
+    assert_allclose(newest_frames(rows, agent.ctx.plan.problem), [expected], rtol=1e-6)
 
 
 def test_an_image_of_zeros_and_ones_is_seen_as_black_and_white():

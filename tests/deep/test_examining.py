@@ -29,7 +29,7 @@ def constant_actor(env, policy, value=0.0, **settings):
         network.body[-2].bias.data.fill_(1)
         network.actor.bias.data = torch.tensor(policy).log()
         network.critic.bias.data.fill_(value)
-        return Actor(agent, ctx._plan)
+        return Actor(agent, ctx.plan)
 
 
 def state_set(actor, observations):
@@ -72,7 +72,7 @@ def test_episodes_end_after_400_steps_and_rollouts_after_30():
 def test_the_prediction_error_leaves_out_resets():
     """It always predicts state 3. That is right for one of the three moves, and at the end."""
     actor = constant_actor(corridor(), [1e-20, 1], predict_frames=True)
-    last = actor.agent._predictor.decoder.layers[-1]
+    last = actor.agent.predictor.decoder.layers[-1]
     last.weight.data.zero_()
     last.bias.data = torch.eye(4)[3]
     assert measure(actor, 2)["prediction_error"] == pytest.approx((2 / 4 + 2 / 4 + 0) / 3)
@@ -101,7 +101,7 @@ def test_the_elbo_of_a_numbered_state_is_its_log_frequency():
 
 def test_the_elbo_of_gaussian_states_is_their_density_in_any_units():
     with built("a2c", env=lambda: Screen((2,), np.float32), arch="8") as (agent, ctx):
-        actor = Actor(agent, ctx._plan)
+        actor = Actor(agent, ctx.plan)
     states = np.float32(np.random.default_rng(0).normal([3, 0], [0.1, 2], (1601, 2)))
     vae = fit_vae(actor, state_set(actor, states), 8)
     with actor.working():
@@ -136,7 +136,7 @@ class OnePixel(nn.Module):
 )
 def test_the_mask_peaks_at_the_one_pixel_that_a_policy_reads(shape, arch, place):
     with built("a2c", env=lambda: Screen(shape), arch=arch) as (agent, ctx):
-        actor = Actor(agent, ctx._plan)
+        actor = Actor(agent, ctx.plan)
     for parameter in agent.network.body.parameters():
         parameter.data = torch.eye(6)[[4]] if parameter.ndim == 2 else torch.zeros(1)
     agent.network.actor.weight.data = torch.tensor([[0.0], [8]])

@@ -152,7 +152,7 @@ def test_actions_are_uniform_and_then_epsilon_greedy():
         always(agent, 3)
         seen = np.zeros((10_000, 7), np.float32)
         assert np.bincount(agent.act(seen)) == pytest.approx([2000] * 5, rel=0.1)
-        ctx.env_steps = 10
+        ctx._state.env_steps = 10
         assert np.bincount(agent.act(seen)) == pytest.approx([1000] * 3 + [6000, 1000], rel=0.1)
         assert set(agent.act(seen, greedy=True)) == {3}
 
@@ -167,7 +167,7 @@ def test_an_evaluation_measures_where_the_last_action_led(
     settings = TINY | {"env": lambda: Line([goal], ends_at_goal), "eval_episodes": 30}
     with built("gcsl", **settings, goal_threshold=threshold) as (agent, _):
         always(agent, 2)
-        columns = agent._score(True)
+        columns = agent.own_scores(True)
     assert {name: value for name, value in columns.items() if "time" not in name} == {
         "returns_eval": success,
         "Eval num episodes": 30,

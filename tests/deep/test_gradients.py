@@ -111,7 +111,7 @@ def test_cosines_are_those_of_plain_autograd(agent, objective, env):
 
     def outputs(step, **when):
         given = network(torch.from_numpy(buffer.games.observations(steps[[step]], **when)))
-        return given[1] if agent == "a2c" else result.agent._head.q(given)[0]
+        return given[1] if agent == "a2c" else result.agent.head.q(given)[0]
 
     discount = 0.95 if env == "grid16onehot" else 0.99
     for step in steps:

@@ -73,8 +73,8 @@ def synthetic_replay(rng, envs, stack, capacity, **options):
         discount=0.9,
         observation_space=spaces.Box(0, 10**6, (stack,), np.int64),
         action_space=spaces.Discrete(9),
-        _problem=SimpleNamespace(stack=stack, forbids=False),
-        _register=lambda replay: None,
+        plan=SimpleNamespace(problem=SimpleNamespace(stack=stack, forbids=False)),
+        keep=lambda replay: None,
     )
     return Replay(ctx, capacity, **options)
 
@@ -120,7 +120,7 @@ def test_replay_agrees_with_a_list_of_all_steps(envs, stack, n_steps, capacity, 
             assert_right(contents(replay), expected)
 
     resumed = synthetic_replay(rng, envs, stack, capacity, n_steps=n_steps, priority_alpha=alpha)
-    resumed._set_state(replay._get_state())
+    resumed.set_state(replay.get_state())
     assert_right(contents(resumed), expected)
     assert len(resumed) >= len(replay) > 0
     assert resumed.steps == 70 * envs

@@ -52,7 +52,7 @@ def planned(agent):
     (folder,) = Path("runs").glob(f"*-{agent}-*")
     asked = json.loads((folder / "params.json").read_text())
     left_out = {"agent"} | ({"horizon"} if agent == "c51" else set())
-    settings = deep.load(folder / "resume.pt")._ctx._plan
+    settings = deep.load(folder / "resume.pt")._ctx.plan
     values = {k: [x] for k, x in asked.items() if k not in left_out and x != settings.defaults[k]}
     (job,) = plan_deep_jobs(agent, values, Path("runs"))
     return job, folder
@@ -111,9 +111,9 @@ def test_a_stored_run_resumes_with_its_replay(agent, updates):
 def test_the_replays_of_stored_runs_are_read_whole():
     for agent in ("c51", "gcsl"):
         path = stored_run(agent).folder / "resume.pt"
-        (replay,), (stored,) = deep.load(path)._ctx._replays, read_checkpoint(path)["replays"]
-        replay._set_state(stored)
-        found = replay._get_state()
+        (replay,), (stored,) = deep.load(path)._ctx._state.buffers, read_checkpoint(path)["replays"]
+        replay.set_state(stored)
+        found = replay.get_state()
         if agent == "c51":  # the one transition that still gathered rewards can now be drawn
             assert (len(replay), replay.steps) == (20, 20)
             for state in (found, stored):

@@ -9,13 +9,13 @@ from fqi.deep.probes.actors import Actor
 from fqi.deep.probes.gradients import find_critic
 from fqi.deep.runner import try_agent
 
-from agents import Random, built, corridor
+from agents import built, corridor
 
 
 @pytest.mark.parametrize("name", ["a2c", "a3c", "elastic", "empowerment"])
 def test_every_softmax_actor_can_be_examined(name):
     with built(name, env=corridor(), arch="4") as (agent, ctx):
-        logits = Actor(agent, ctx._plan).logits(states := torch.arange(4))
+        logits = Actor(agent, ctx.plan).logits(states := torch.arange(4))
         assert logits.argmax(1).tolist() == list(agent.act(states.numpy(), greedy=True))
 
 
@@ -34,8 +34,3 @@ def test_gcsl_is_no_expert(tmp_path):
     deep.run("gcsl", steps=8, horizon=4, arch="4", eval_episodes=1).save(tmp_path / "goals.pt")
     with pytest.raises(ValueError, match="needs a goal"):
         deep.run("td-lambda", expert=tmp_path / "goals.pt", buffer_size=10, steps=1)
-
-
-def test_a_plugins_private_names_are_its_own():
-    agent = type("Mine", (Random,), dict.fromkeys(["_drive", "_hooks", "_inputs", "_score"], 1))
-    assert "returns_eval" in deep.run(agent, env=corridor(), steps=2).progress

@@ -47,7 +47,7 @@ class Aiming(gymnasium.Env):
 
 
 def fill(agent, ctx, steps):
-    with closing(ctx._problem.make(1, 0)) as envs:
+    with closing(ctx.plan.problem.make(1, 0)) as envs:
         for _ in range(steps):
             agent._replay.add(envs.step(agent.act(envs.observation).astype(np.float32)))
 

@@ -21,7 +21,7 @@ from torch import Tensor, nn
 
 from fqi import losses
 from fqi.checks import FRACTION, NON_NEGATIVE, POSITIVE, Interval, switch
-from fqi.deep.actions import among
+from fqi.deep.actions import among, draw_actions
 from fqi.deep.agent import Context
 from fqi.deep.agents.actor_critic import (
     DEMONSTRATIONS,
@@ -41,7 +41,6 @@ from fqi.deep.agents.optimizing import (
     states_of,
 )
 from fqi.deep.bodies import Decoder, newest_frames
-from fqi.deep.evaluation import draw_actions
 from fqi.deep.returns import step_returns
 from fqi.deep.settings import as_input
 from fqi.deep.step import Array, Flags, Step, joined
@@ -125,13 +124,13 @@ class FramePredictor(nn.Module):
     def __init__(self, ctx: Context, width: int) -> None:
         super().__init__()
         self._ctx = ctx
-        self.decoder = Decoder(width + ctx.num_actions, ctx._problem)
+        self.decoder = Decoder(width + ctx.num_actions, ctx.plan.problem)
 
     def forward(self, features: Tensor, action: Tensor, next_observation: Tensor) -> Tensor:
         """The mean squared error of each transition, (B,)."""
         one_hot = nn.functional.one_hot(action, self._ctx.num_actions)
         predicted = self.decoder(torch.cat([features, one_hot], 1))
-        frames = newest_frames(next_observation, self._ctx._problem)
+        frames = newest_frames(next_observation, self._ctx.plan.problem)
         return losses.mse(predicted, frames).flatten(1).mean(1)
 
     def rollout_errors(self, features: Sequence[Tensor], steps: Sequence[Step]) -> Tensor:
@@ -175,14 +174,14 @@ class A2C:
 
     def __init__(self, ctx: Context) -> None:
         self._ctx, settings = ctx, ctx.settings
-        self._settings: A2CSettings = settings
+        self.settings: A2CSettings = settings
         masks, predicts = settings.trajectory_mask, settings.predict_frames
         self.network = ActorCritic(ctx, mean_mask=TrajectoryMask.MEAN if masks else None)
         width = self.network.to(ctx.device).actor.in_features
         self._mask = TrajectoryMask(ctx, width) if masks else None
-        self._predictor = FramePredictor(ctx, width).to(ctx.device) if predicts else None
+        self.predictor = FramePredictor(ctx, width).to(ctx.device) if predicts else None
         self._parameters = list(self.network.parameters())
-        self._parameters += self._predictor.parameters() if self._predictor else []
+        self._parameters += self.predictor.parameters() if self.predictor else []
         self._optimizer = make_optimizer(
             settings.optimizer,
             self._parameters,
@@ -192,7 +191,7 @@ class A2C:
             momentum=settings.momentum,
         )
         self._parts: dict[str, Any] = {"network": self.network, "optimizer": self._optimizer}
-        self._parts |= {"predictor": self._predictor} if self._predictor else {}
+        self._parts |= {"predictor": self.predictor} if self.predictor else {}
         self._dry_gradients = Variance()
         self._demonstrations = read_demonstrations(ctx)
         self._outputs: list[tuple[Tensor, Tensor]] = []
@@ -204,7 +203,7 @@ class A2C:
     ) -> Array:
         if greedy:
             return among(self._evaluate(observations)[0], allowed).argmax(axis=1)  # type: ignore[no-any-return]
-        with torch.set_grad_enabled(learns := self._settings.update != "none"):
+        with torch.set_grad_enabled(learns := self.settings.update != "none"):
             features = self.network.body(seen := self._ctx.tensor(observations))
             outputs = self.network.heads(seen, features, self._mask.value if self._mask else None)
             outputs = among(outputs[0], allowed), outputs[1]
@@ -216,11 +215,11 @@ class A2C:
     def learn(self, step: Step) -> None:
         if self._mask:
             self._mask.redraw(step.terminated | step.truncated)
-        if self._settings.update == "none":
+        if self.settings.update == "none":
             return
         self._steps.append(step)
-        if len(self._steps) == self._settings.n_steps:
-            update = self._rehearse if self._settings.update == "dry" else self._descend
+        if len(self._steps) == self.settings.n_steps:
+            update = self._rehearse if self.settings.update == "dry" else self._descend
             update(self._loss())
             self._outputs, self._features, self._steps = [], [], []
             self._imitate()
@@ -232,7 +231,7 @@ class A2C:
         load_states(self._parts, state)
 
     def _loss(self) -> Tensor:
-        ctx, settings = self._ctx, self._settings
+        ctx, settings = self._ctx, self.settings
         logits, outputs = (torch.stack(each) for each in zip(*self._outputs, strict=True))
         scale = self.network.scale
         returns = ctx.tensor(self._returns(scale(outputs).numpy(force=True)))
@@ -243,8 +242,8 @@ class A2C:
         if limit := settings.max_advantage:
             advantage = advantage.clamp(-limit, limit)
         parts = {}
-        if self._predictor:
-            error = self._predictor.rollout_errors(self._features, self._steps)
+        if self.predictor:
+            error = self.predictor.rollout_errors(self._features, self._steps)
             advantage = advantage + settings.curiosity_wt * error
             parts["loss_prediction"] = settings.prediction_wt * error.mean()
             ctx.record("prediction_error", error.mean())
@@ -261,9 +260,7 @@ class A2C:
         steps, discount = self._steps, self._ctx.discount
         next_value = np.concatenate([values[1:], [self._evaluate(steps[-1].next_observation)[1]]])
         bootstrap_where_cut(next_value, steps[:-1], lambda seen: self._evaluate(seen)[1])
-        return step_returns(
-            steps, next_value, discount=discount, td_lambda=self._settings.td_lambda
-        )
+        return step_returns(steps, next_value, discount=discount, td_lambda=self.settings.td_lambda)
 
     def _imitate(self) -> None:
         if (loss := imitation_loss(self.network, self._demonstrations, self._ctx)) is not None:
@@ -276,8 +273,8 @@ class A2C:
 
     def _differentiate(self, loss: Tensor) -> None:
         differentiate(self._optimizer, loss)
-        decoder = self._predictor.parameters() if self._predictor else ()
-        self.network.clip(self._settings.max_grad_norm, with_actor=decoder)
+        decoder = self.predictor.parameters() if self.predictor else ()
+        self.network.clip(self.settings.max_grad_norm, with_actor=decoder)
 
     def _rehearse(self, loss: Tensor) -> None:
         """A dry update. The weights stand still, so all its gradients estimate the same one."""

@@ -13,7 +13,6 @@ its n rewards.
 import math
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, ClassVar, NamedTuple
@@ -25,7 +24,7 @@ from torch import Tensor, nn
 from fqi import losses
 from fqi.checks import NON_NEGATIVE, POSITIVE, Interval, switch
 from fqi.deep import processes
-from fqi.deep.actions import among
+from fqi.deep.actions import among, draw_actions
 from fqi.deep.agent import Context
 from fqi.deep.agents.actor_critic import (
     ActorCritic,
@@ -38,12 +37,9 @@ from fqi.deep.agents.actor_critic import (
     read_demonstrations,
 )
 from fqi.deep.agents.optimizing import Parts, load_states, make_optimizer, states_of
-from fqi.deep.evaluation import draw_actions
-from fqi.deep.hooks import Advance, Hooks
 from fqi.deep.processes import PROCESSES, Player, Report, Weights, Work, as_arrays
 from fqi.deep.replay import N_STEPS
 from fqi.deep.returns import step_returns
-from fqi.deep.runner import Tracker
 from fqi.deep.step import Array, Flags, Step
 from fqi.fields import BATCH_SIZES, setting
 
@@ -130,7 +126,7 @@ class A3C:
 
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
-        self._settings: A3CSettings = ctx.settings
+        self.settings: A3CSettings = ctx.settings
         self.network = ActorCritic(ctx).to(ctx.device)
         self._optimizer = make_optimizer(
             "adam", self.network.parameters(), ctx.settings.lr, eps=ctx.settings.optimizer_eps
@@ -152,27 +148,25 @@ class A3C:
     def set_state(self, state: Mapping[str, Any]) -> None:
         load_states(self._parts, state)
 
-    def _drive(self, tracker: Tracker) -> AbstractContextManager[Advance]:
-        return processes.drive(self, self._work, self._ctx, tracker)
+    def own_loop(self) -> Iterator[None]:
+        return processes.learn_from_processes(self, self._work, self._ctx)
 
-    _hooks = Hooks(drive=_drive)
-
-    def _receive(self, report: Report) -> None:
+    def receive(self, report: Report) -> None:
         self._messages.append(report.content)
-        if len(self._messages) == self._settings.micro_batches:
+        if len(self._messages) == self.settings.micro_batches:
             self._find_gradient(self._messages)
             self._descend()
             self._messages = []
             self._imitate()
 
-    def _network_for(self, process: int) -> nn.Module:
+    def network_for(self, process: int) -> nn.Module:
         return self.network
 
     def _find_gradient(self, messages: list[Any]) -> None:
         loss_of(self._ctx, self.network, _joined(messages)).backward()  # type: ignore[no-untyped-call]
 
     def _descend(self) -> None:
-        self.network.clip(self._settings.max_grad_norm)
+        self.network.clip(self.settings.max_grad_norm)
         anneal_lr(self._optimizer, self._ctx)
         self._optimizer.step()
         self._optimizer.zero_grad()

@@ -82,7 +82,7 @@ class ActorCritic(nn.Module):
         self.body, width = ctx.body()
         self.critic_body = None if ctx.has_images else ctx.body()[0]
         self.actor, self.critic = nn.Linear(width, ctx.num_actions), nn.Linear(width, 1)
-        built_in = self.modules() if isinstance(ctx._arch, str) else (self.actor, self.critic)
+        built_in = self.modules() if isinstance(ctx.plan.arch, str) else (self.actor, self.critic)
         self.scale = ReturnScale(ctx)
         gains: dict[nn.Module, float] = {self.actor: 0.01, self.critic: 1}
         for layer in built_in:
@@ -184,8 +184,8 @@ class ImitationSettings(Settings):
 
 
 def read_demonstrations(ctx: Context) -> Trajectories | None:
-    file = ctx._inputs.get("demonstrations")
-    return read_trajectories(file, ctx._problem) if file else None
+    file = ctx.plan.inputs.get("demonstrations")
+    return read_trajectories(file, ctx.plan.problem) if file else None
 
 
 def imitation_loss(network: nn.Module, demos: Trajectories | None, ctx: Context) -> Tensor | None:

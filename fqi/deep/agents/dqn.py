@@ -121,7 +121,7 @@ class Support:
         self._v_min, self._v_max, self._discount = settings.v_min, settings.v_max, ctx.discount
         self._rewards: list[list[float]] = [[] for _ in range(settings.num_envs)]
         self._grows = False
-        if ctx._problem.stack:
+        if ctx.plan.problem.stack:
             low, high = _ATARI_RANGE
         elif ctx.mdp:
             low, high = _with_margins(*possible_returns(ctx.mdp))
@@ -330,9 +330,9 @@ class DQN:
 
     def __init__(self, ctx: Context) -> None:
         self._ctx, settings = ctx, ctx.settings
-        self._settings: DQNSettings = settings
-        self._head = _make_head(ctx)
-        self.network = QNetwork(ctx, self._head.size).to(ctx.device)
+        self.settings: DQNSettings = settings
+        self.head = _make_head(ctx)
+        self.network = QNetwork(ctx, self.head.size).to(ctx.device)
         self._target = copy.deepcopy(self.network).eval().requires_grad_(False)
         self._optimizer = make_optimizer(
             "adam", self.network.parameters(), settings.lr, eps=settings.optimizer_eps
@@ -354,7 +354,7 @@ class DQN:
     ) -> Array:
         if greedy:
             return among(self.q_values(observations), allowed).argmax(axis=1)  # type: ignore[no-any-return]
-        ctx, settings, count = self._ctx, self._settings, len(observations)
+        ctx, settings, count = self._ctx, self.settings, len(observations)
         epsilon = ramp(
             self._first_epsilon, self._last_epsilon, ctx.env_steps / settings.epsilon_steps
         )
@@ -371,50 +371,50 @@ class DQN:
 
     def learn(self, step: Step) -> None:
         self._replay.add(step)
-        if isinstance(self._head, Categorical):
-            self._head.support.observe(step)
-        if self._replay.steps < self._settings.warmup_steps or not len(self._replay):
+        if isinstance(self.head, Categorical):
+            self.head.support.observe(step)
+        if self._replay.steps < self.settings.warmup_steps or not len(self._replay):
             return
-        now, period = self._ctx.env_steps, self._settings.update_period_steps
+        now, period = self._ctx.env_steps, self.settings.update_period_steps
         for _ in range((now - len(step.action)) // period, now // period):
             self._update()
 
     def get_state(self) -> dict[str, Any]:
         state = states_of(self._parts) | {"updates": self._updates}
-        return state | ({"atoms": self._head.atoms} if isinstance(self._head, Categorical) else {})
+        return state | ({"atoms": self.head.atoms} if isinstance(self.head, Categorical) else {})
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         load_states(self._parts, state)
         self._updates = state["updates"]
-        if isinstance(self._head, Categorical):  # their range may have grown
-            self._head.atoms.copy_(state["atoms"])
+        if isinstance(self.head, Categorical):  # their range may have grown
+            self.head.atoms.copy_(state["atoms"])
 
-    def _compare(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+    def compare(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         """The outputs at (s, a), their target, and the target network's at (s', a*): all (B, N)."""
         observation, action, reward, discount, next_observation = map(self._ctx.tensor, batch[:5])
         rows = torch.arange(len(action), device=action.device)
         with torch.no_grad():
             following = self._target(next_observation)
-            chooser = self.network(next_observation) if self._settings.double else following
-            following = following[rows, among(self._head.q(chooser), batch.next_allowed).argmax(1)]
-            target = self._head.target(following, reward[:, None], discount[:, None])
+            chooser = self.network(next_observation) if self.settings.double else following
+            following = following[rows, among(self.head.q(chooser), batch.next_allowed).argmax(1)]
+            target = self.head.target(following, reward[:, None], discount[:, None])
         return self.network(observation)[rows, action], target, following
 
     def _update(self) -> None:
-        ctx, settings = self._ctx, self._settings
+        ctx, settings = self._ctx, self.settings
         batch = draw_batch(self._replay, ctx)
         self.network.set_mode(fitting=True, noise=True)
-        outputs, target, following = self._compare(batch)
-        per_sample = self._head.loss(outputs, target)
+        outputs, target, following = self.compare(batch)
+        per_sample = self.head.loss(outputs, target)
         loss = (ctx.tensor(batch.weight) * per_sample).mean()
         descend(self._optimizer, loss, max_grad_norm=settings.max_grad_norm)
 
-        q = self._head.q(outputs.detach())
+        q = self.head.q(outputs.detach())
         if settings.prioritized:
             priority = per_sample.detach()
             if self._priority == "error":
                 reward, discount = ctx.tensor(batch.reward), ctx.tensor(batch.discount)
-                priority = q - reward - discount * self._head.q(following)
+                priority = q - reward - discount * self.head.q(following)
             prioritize(self._replay, batch, priority)
         self._updates += 1
         if self._updates % settings.target_period_updates == 0:
@@ -426,7 +426,7 @@ class DQN:
     @torch.no_grad()
     def _q(self, observations: Array, *, noise: bool) -> Array:
         self.network.set_mode(fitting=False, noise=noise)
-        return self._head.q(self.network(self._ctx.tensor(observations))).numpy(force=True)
+        return self.head.q(self.network(self._ctx.tensor(observations))).numpy(force=True)
 
 
 class C51(DQN):
@@ -451,7 +451,7 @@ class Rainbow(DQN):
 def _make_head(ctx: Context) -> Head:
     settings = ctx.settings
     if settings.head == "scalar":
-        return Scalar(ctx._inputs["loss"])
+        return Scalar(ctx.plan.inputs["loss"])
     if settings.head == "quantile":
         return Quantiles(settings.atoms)
     return Categorical(Support(ctx))

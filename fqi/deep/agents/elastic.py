@@ -22,7 +22,6 @@ other way, and it is the master that is evaluated.
 import copy
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, cast
@@ -36,16 +35,13 @@ from torch.optim import Optimizer
 from fqi import losses
 from fqi.checks import COUNT, NON_NEGATIVE, POSITIVE, Interval, switch
 from fqi.deep import processes
-from fqi.deep.actions import among
-from fqi.deep.agent import Context
+from fqi.deep.actions import among, draw_actions
+from fqi.deep.agent import Context, RunState
 from fqi.deep.agents.actor_critic import ReturnScale, anneal_lr, present_ent_wt
 from fqi.deep.agents.optimizing import descend, make_optimizer
-from fqi.deep.evaluation import draw_actions
 from fqi.deep.formats import SCORES, SCORES_FILE
-from fqi.deep.hooks import Advance, Hooks
 from fqi.deep.processes import PROCESSES, Player, Report, Weights, Work, weights_of
 from fqi.deep.replay import Batch, Replay
-from fqi.deep.runner import Tracker
 from fqi.deep.settings import Settings
 from fqi.deep.step import Array, Flags
 from fqi.fields import BATCH_SIZES, one_of, setting
@@ -229,7 +225,7 @@ class Elastic:
 
     def __init__(self, ctx: Context) -> None:
         self._ctx, count = ctx, ctx.settings.processes
-        ctx._reserved_bytes += count * _replay(ctx)._nbytes
+        ctx.reserve(count * _replay(ctx).nbytes)
         self.network = self._master = Networks(ctx).to(ctx.device).eval()
         self._local = nn.ModuleList(copy.deepcopy(self._master) for _ in range(count))
         self._steps = [0] * count
@@ -259,22 +255,20 @@ class Elastic:
         self._steps = list(state["steps"])
         self._games = [[(int(step), x) for step, x in each.tolist()] for each in state["games"]]
 
-    def _drive(self, tracker: Tracker) -> AbstractContextManager[Advance]:
-        return processes.drive(self, Work(Networks, play_and_learn), self._ctx, tracker)
+    def own_loop(self) -> Iterator[None]:
+        return processes.learn_from_processes(self, Work(Networks, play_and_learn), self._ctx)
 
-    def _save(self, folder: Path) -> None:
+    def own_files(self, folder: Path) -> None:
         SCORES.write(folder / SCORES_FILE, self.scores())
 
-    _hooks = Hooks(drive=_drive, save=_save)
-
-    def _receive(self, report: Report) -> None:
+    def receive(self, report: Report) -> None:
         process, before = report.process, self._steps[report.process]
         self._games[process] += [(before + step, score) for step, score in report.games]
         self._steps[process] += report.steps
         if report.content:
             self._couple(self._local[process], report.content)
 
-    def _network_for(self, process: int) -> nn.Module:
+    def network_for(self, process: int) -> nn.Module:
         return self._local[process]
 
     def _couple(self, local: Any, progress: Progress) -> None:
@@ -298,15 +292,14 @@ class Elastic:
 
 def _network(ctx: Context, outputs: int) -> nn.Module:
     body, width = ctx.body()
-    if isinstance(ctx._arch, str):
+    if isinstance(ctx.plan.arch, str):
         body = nn.Sequential(*(nn.SELU() if type(x) is nn.ReLU else x for x in body.children()))
     return nn.Sequential(body, nn.Linear(width, outputs))
 
 
 def _replay(ctx: Context) -> Replay:
     """It takes a pair of numbers for an action, and is not saved for resuming."""
-    paired = copy.copy(ctx)
-    paired._replays = []
+    paired = Context(ctx.plan, ctx.device, ctx.rng, RunState())
     paired.action_space = spaces.Box(-np.inf, np.inf, (2,), np.float64)
     return Replay(paired, ctx.settings.buffer_size)
 

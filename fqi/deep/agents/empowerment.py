@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from fqi import losses
 from fqi.checks import NON_NEGATIVE, POSITIVE, Interval
-from fqi.deep.actions import among, joined_allowed
+from fqi.deep.actions import among, draw_actions, joined_allowed
 from fqi.deep.agent import Context
 from fqi.deep.agents.optimizing import (
     Parts,
@@ -26,7 +26,6 @@ from fqi.deep.agents.optimizing import (
     make_optimizer,
     states_of,
 )
-from fqi.deep.evaluation import draw_actions
 from fqi.deep.returns import lambda_returns
 from fqi.deep.settings import Settings
 from fqi.deep.step import Array, Flags, Step, joined
@@ -72,7 +71,7 @@ class Empowerment:
 
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
-        self._settings: EmpowermentSettings = ctx.settings
+        self.settings: EmpowermentSettings = ctx.settings
         body, width = ctx.body()
         self.network = nn.Sequential(body, nn.Linear(width, ctx.num_actions))
         self._inverse = InverseModel(ctx)
@@ -96,10 +95,10 @@ class Empowerment:
 
     def learn(self, step: Step) -> None:
         self._steps.append(step)
-        if len(self._steps) == self._settings.n_steps:
+        if len(self._steps) == self.settings.n_steps:
             differentiate(self._optimizer, self._loss())
             for network in self._networks.values():
-                clip(network.parameters(), self._settings.max_grad_norm)
+                clip(network.parameters(), self.settings.max_grad_norm)
             self._optimizer.step()
             self._logits, self._steps = [], []
 
@@ -131,9 +130,9 @@ class Empowerment:
         """u for each transition. Its surprise is -log π(a)."""
         ended = np.array([step.terminated | step.truncated for step in self._steps])
         error, reversed_error, surprise = terms.numpy(force=True).reshape(3, *ended.shape)
-        if self._settings.utility == "information":
+        if self.settings.utility == "information":
             return average_onwards(surprise - error, self._ctx.discount, ended).ravel()
         mean_error = average_onwards(error, self._ctx.discount, ended)
-        if self._settings.utility == "error":
+        if self.settings.utility == "error":
             return np.ravel(surprise - mean_error)
         return np.ravel(surprise + (reversed_error - mean_error) / 2)

@@ -34,10 +34,10 @@ from fqi.deep.agent import Context
 from fqi.deep.agents.optimizing import Parts, descend, load_states, make_optimizer, states_of
 from fqi.deep.bodies import make_row_body
 from fqi.deep.checkpoints import write_agent
-from fqi.deep.envs.goals import GoalProblem, load_goal_problem, split
+from fqi.deep.envs.goals import GoalProblem, split
 from fqi.deep.envs.vector import Adapted, Env
 from fqi.deep.formats import TRAJECTORIES
-from fqi.deep.hooks import Hooks
+from fqi.deep.plan import GOAL_THRESHOLD
 from fqi.deep.settings import Settings, unread
 from fqi.deep.step import Array, Flags, Step
 from fqi.fields import BATCH_SIZES, STEPS, setting
@@ -55,7 +55,9 @@ class GCSLSettings(Settings):
     sticky: float = unread("sticky")
     life_loss: bool = unread("life_loss")
 
-    goal_threshold: float = setting(0.05, "a success ends nearer than this", POSITIVE.number)
+    goal_threshold: float = setting(
+        GOAL_THRESHOLD, "a success ends nearer than this", POSITIVE.number
+    )
     horizon_code: bool = setting(False, "the policy also sees how many steps are left", switch)
     explore_steps: int = setting(10_000, "steps with uniform actions", STEPS.integer)
     explore_epsilon: float = setting(0.0, "the share of random actions after them", FRACTION.number)
@@ -150,7 +152,7 @@ class Hindsight:
     ) -> None:
         self.training = Episodes(capacity, horizon, width)
         self.validation = Episodes(max(1, round(share * capacity)), horizon, width)
-        self._nbytes = self.training.nbytes + self.validation.nbytes
+        self.nbytes = self.training.nbytes + self.validation.nbytes
         self._share, self._rng = share, rng
         self._under_way: dict[int, tuple[list[Array], list[int]]] = {}  # by environment
 
@@ -163,10 +165,10 @@ class Hindsight:
                 episodes = self.validation if self._rng.random() < self._share else self.training
                 episodes.add(*map(np.array, self._under_way.pop(env)))
 
-    def _get_state(self) -> dict[str, Any]:
+    def get_state(self) -> dict[str, Any]:
         return {"training": self.training.get_state(), "validation": self.validation.get_state()}
 
-    def _set_state(self, state: Mapping[str, Any]) -> None:
+    def set_state(self, state: Mapping[str, Any]) -> None:
         self.training.set_state(state["training"])
         self.validation.set_state(state["validation"])
 
@@ -241,6 +243,7 @@ _SMOOTHING = 0.9
 
 class GCSL:
     Settings = GCSLSettings
+    goal_conditioned = True
     defaults: ClassVar[dict[str, Any]] = {
         "steps": 100_000,
         "arch": "400x300",
@@ -252,14 +255,14 @@ class GCSL:
 
     def __init__(self, ctx: Context) -> None:
         self._ctx, settings = ctx, ctx.settings
-        self._settings: GCSLSettings = settings
-        self._problem = problem = cast(GoalProblem, ctx._problem)
+        self.settings: GCSLSettings = settings
+        self._problem = problem = cast(GoalProblem, ctx.plan.problem)
         self._period = settings.update_period_steps or problem.horizon
         self._round = _updates_in_a_round(settings.updates_per_step, self._period)
         (row_size,) = ctx.observation_space.shape or (0,)
         blank = split(np.zeros((1, row_size)), problem.goal_size)
         input_size = self._inputs_for(blank.state, blank.desired, blank.steps_left).shape[1]
-        body, width = make_row_body(ctx._arch, problem, input_size)
+        body, width = make_row_body(ctx.plan.arch, problem, input_size)
         self.network = nn.Sequential(body, nn.Linear(width, ctx.num_actions)).to(ctx.device).eval()
         self._optimizer = make_optimizer("adam", self.network.parameters(), settings.lr)
         self._parts: Parts = {"network": self.network, "optimizer": self._optimizer}
@@ -267,14 +270,14 @@ class GCSL:
         self._replay = Hindsight(
             capacity, problem.horizon, row_size, settings.validation_share, ctx.rng
         )
-        ctx._register(self._replay)
+        ctx.keep(self._replay)
         self._smoothed: dict[str, float] = {}
         self._updates, self._seconds, self._last_evaluation = 0, 0.0, time.perf_counter()
 
     def act(
         self, observations: Array, *, greedy: bool = False, allowed: Flags | None = None
     ) -> Array:
-        ctx, settings = self._ctx, self._settings
+        ctx, settings = self._ctx, self.settings
         if not greedy and ctx.env_steps < settings.explore_steps:
             return random_actions(ctx.rng, ctx.num_actions, len(observations), allowed)
         epsilon = 0 if greedy else settings.explore_epsilon
@@ -283,7 +286,7 @@ class GCSL:
     def learn(self, step: Step) -> None:
         self._replay.add(step)
         now, period = self._ctx.env_steps, self._period
-        if now >= self._settings.warmup_steps and self._replay.training:
+        if now >= self.settings.warmup_steps and self._replay.training:
             for _ in range((now // period - (now - len(step.action)) // period) * self._round):
                 self._update()
 
@@ -301,7 +304,7 @@ class GCSL:
 
     def _inputs_for(self, state: Array, goal: Array, steps: Array) -> Tensor:
         parts = [self._problem.describe(state), self._problem.describe(goal)]
-        if self._settings.horizon_code:
+        if self.settings.horizon_code:
             parts.append(np.arange(self._problem.horizon) >= steps[:, None])
         return self._ctx.tensor(np.hstack(parts, dtype=np.float32))
 
@@ -319,7 +322,7 @@ class GCSL:
         return actions
 
     def _loss(self, episodes: Episodes) -> Tensor:
-        batch = episodes.sample(self._settings.batch_size, self._ctx.rng)
+        batch = episodes.sample(self.settings.batch_size, self._ctx.rng)
         now, later = (split(x, self._problem.goal_size) for x in (batch.observation, batch.later))
         logits = self.network(self._inputs_for(now.state, later.achieved, batch.steps))
         action = self._ctx.tensor(batch.action)
@@ -341,11 +344,11 @@ class GCSL:
         self._smoothed[name] = _SMOOTHING * self._smoothed.get(name, loss) + (1 - _SMOOTHING) * loss
         self._ctx.record(name, self._smoothed[name], n=1)
 
-    def _score(self, evaluate: bool) -> dict[str, float]:
+    def own_scores(self, evaluate: bool) -> dict[str, float]:
         if not evaluate:
             return {}
-        ctx, settings = self._ctx, self._settings
-        rng = np.random.default_rng(seed := ctx._plan.seed("evaluation"))
+        ctx, settings = self._ctx, self.settings
+        rng = np.random.default_rng(seed := ctx.plan.seed("evaluation"))
         allowed_at = self._problem.allowed_at
         attempts = attempt_goals(
             lambda rows: self._choose(rows, allowed_at(rows), settings.eval_epsilon, rng),
@@ -353,8 +356,8 @@ class GCSL:
             settings.eval_episodes,
             seed,
         )
-        if ctx._folder and ctx.env_steps:
-            self._write_snapshot(ctx._folder / SNAPSHOTS, attempts)
+        if ctx.folder and ctx.env_steps:
+            self._write_snapshot(ctx.folder / SNAPSHOTS, attempts)
         before, self._last_evaluation = self._last_evaluation, time.perf_counter()
         self._seconds += (epoch := self._last_evaluation - before)
         clock = {
@@ -364,13 +367,11 @@ class GCSL:
         }
         return goal_columns(attempts, self._problem.goal_size) | clock
 
-    _hooks = Hooks(load_problem=lambda it: load_goal_problem(it, it.goal_threshold), score=_score)
-
     def _write_snapshot(self, folder: Path, attempts: Sequence[Attempt]) -> None:
         env_steps = self._ctx.env_steps
-        number = f"-{env_steps:010}" if self._settings.numbered_snapshots else ""
+        number = f"-{env_steps:010}" if self.settings.numbered_snapshots else ""
         folder.mkdir(exist_ok=True)
-        write_agent(folder / f"policy{number}.pt", self._ctx._plan, env_steps, self.get_state())
+        write_agent(folder / f"policy{number}.pt", self._ctx.plan, env_steps, self.get_state())
         buffer = self._replay.training.as_trajectories(MAX_UNPACKED_BYTES // 2)
         TRAJECTORIES.write(folder / f"buffer{number}.npz", buffer)
         TRAJECTORIES.write(folder / f"evaluation{number}.npz", as_trajectories(attempts))

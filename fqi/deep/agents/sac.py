@@ -190,14 +190,14 @@ class Recency:
     """The windows, and the returns to which η adapts."""
 
     def __init__(self, settings: TwinQSettings) -> None:
-        self._settings = settings
+        self.settings = settings
         self.eta = settings.ere_eta
         self._scores: list[float] = []  # of this epoch's episodes
         self._returns: list[float] = []  # of the latest epochs
         self._best_improvement = 0.0
 
     def windows(self, updates: int) -> list[int]:
-        size, least = self._settings.buffer_size, self._settings.ere_min_window
+        size, least = self.settings.buffer_size, self.settings.ere_min_window
         return [max(least, int(size * self.eta ** (1000 * k / updates))) for k in range(updates)]
 
     def add_score(self, score: float) -> None:
@@ -211,7 +211,7 @@ class Recency:
             improvement = fmean(self._returns[-_AVERAGED:]) - fmean(self._returns[:_AVERAGED])
             self._best_improvement = max(self._best_improvement, improvement)
             x = improvement / self._best_improvement if improvement > 0 else 0
-            self.eta = x * self._settings.ere_eta + (1 - x) * self._settings.ere_eta_stalled
+            self.eta = x * self.settings.ere_eta + (1 - x) * self.settings.ere_eta_stalled
 
     def get_state(self) -> dict[str, Any]:
         return {
@@ -240,12 +240,16 @@ class Critic(nn.Module):
     def __init__(self, ctx: Context, action_size: int) -> None:
         super().__init__()
         seen = ctx.observation_space
-        if isinstance(ctx._arch, str) and ctx._arch != "cnn" and np.dtype(seen.dtype).kind == "f":
-            arch, width = ctx._arch, math.prod(seen.shape or ())
-            self.body: nn.Module = Flat(ctx._problem)
+        if (
+            isinstance(ctx.plan.arch, str)
+            and ctx.plan.arch != "cnn"
+            and np.dtype(seen.dtype).kind == "f"
+        ):
+            arch, width = ctx.plan.arch, math.prod(seen.shape or ())
+            self.body: nn.Module = Flat(ctx.plan.problem)
         else:
             arch, (self.body, width) = _AFTER_A_BODY, ctx.body()
-        self.joint, width = make_row_body(arch, ctx._problem, width + action_size)
+        self.joint, width = make_row_body(arch, ctx.plan.problem, width + action_size)
         self.last = nn.Linear(width, 1)
 
     def forward(self, observations: Tensor, actions: Tensor) -> Tensor:
@@ -271,7 +275,7 @@ class SAC:
 
     def __init__(self, ctx: Context) -> None:
         self._ctx, settings = ctx, ctx.settings
-        self._settings: TwinQSettings = settings
+        self.settings: TwinQSettings = settings
         self._action_shape = _action_shape(ctx)
         size, kind = math.prod(self._action_shape), _ACTORS[settings.actor]
         self.network = self._actor = kind(ctx, size).to(ctx.device).eval()
@@ -296,7 +300,7 @@ class SAC:
     @torch.no_grad()
     def act(self, observations: Array, *, greedy: bool = False) -> Array:
         ctx, shape = self._ctx, (len(observations), *self._action_shape)
-        if not greedy and ctx.env_steps < self._settings.warmup_steps:
+        if not greedy and ctx.env_steps < self.settings.warmup_steps:
             return ctx.rng.uniform(-1, 1, shape)
         policy: Policy = self._actor(ctx.tensor(observations))
         return (policy.greedy() if greedy else policy.draw()[0]).numpy(force=True).reshape(shape)
@@ -307,10 +311,10 @@ class SAC:
         self._scores += step.score
         for env in np.flatnonzero(step.reset):
             self._recency.add_score(float(self._scores[env]))
-            if self._replay.steps >= self._settings.warmup_steps:
+            if self._replay.steps >= self.settings.warmup_steps:
                 self._learn_after_episode(int(self._lengths[env]))
             self._lengths[env] = self._scores[env] = 0
-        now, epoch = self._ctx.env_steps, self._settings.ere_epoch_steps
+        now, epoch = self._ctx.env_steps, self.settings.ere_epoch_steps
         for _ in range((now - len(step.action)) // epoch, now // epoch):
             self._recency.end_epoch()
 
@@ -324,7 +328,7 @@ class SAC:
         self._updates = state["updates"]
 
     def _learn_after_episode(self, updates: int) -> None:
-        ctx, settings = self._ctx, self._settings
+        ctx, settings = self._ctx, self.settings
         self._actor.train()
         logs = [
             self._update(draw_batch(self._replay, ctx, window))
@@ -347,8 +351,8 @@ class SAC:
         descend(self._critic_optimizer, q_losses.sum())
         loss, logged = self._actor.loss(policy, lambda a: self._critics(observation, a).amin(0))
         descend(self._actor_optimizer, loss)
-        _follow(self._targets, self._critics, self._settings.target_rate)
-        if self._settings.prioritized:
+        _follow(self._targets, self._critics, self.settings.target_rate)
+        if self.settings.prioritized:
             prioritize(self._replay, batch, (q - target).abs().mean(0))
         logged["q1_loss"], logged["q2_loss"] = q_losses.detach()
         return logged | {"target": target.mean(), "values": q.detach().mean()}
@@ -357,7 +361,7 @@ class SAC:
     def _target(self, batch: Batch, policy: Policy, action: Tensor) -> Tensor:
         """y, (B,). `policy` is that in the batch's states, and `action` what was taken there."""
         reward, discount, next_observation = map(self._ctx.tensor, batch[2:5])
-        settings, ent_wt = self._settings, self._actor.ent_wt
+        settings, ent_wt = self.settings, self._actor.ent_wt
         if settings.munchausen:
             scale, tau = settings.munchausen_scale, settings.munchausen_tau
             reward = reward + munchausen_bonus(policy.log_prob(action), scale=scale, tau=tau)

@@ -9,7 +9,6 @@ G stays frozen from one refresh of the target network to the next. A step of the
 
 import copy
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -24,10 +23,8 @@ from fqi.checks import COUNT, FRACTION, NON_NEGATIVE, POSITIVE, switch
 from fqi.deep.agent import Context
 from fqi.deep.agents.optimizing import Parts, descend, load_states, make_optimizer, states_of
 from fqi.deep.evaluation import value_errors
-from fqi.deep.hooks import Advance, Hooks
 from fqi.deep.probes.experts import EPSILON, Expert, expert_file, is_recording
 from fqi.deep.probes.gains import Gains, check_size
-from fqi.deep.runner import Tracker
 from fqi.deep.settings import Settings, as_input, unread
 from fqi.deep.step import Array
 from fqi.fields import BATCH_SIZES, STEPS, one_of, setting
@@ -90,7 +87,7 @@ class TDLambda:
 
     def __init__(self, ctx: Context) -> None:
         self._ctx, settings = ctx, ctx.settings
-        self._settings: TDLambdaSettings = settings
+        self.settings: TDLambdaSettings = settings
         body, width = ctx.body()
         # Without a bias here, V on a body of one-hot states is a table.
         self.network = nn.Sequential(body, nn.Linear(width, 1, bias=False)).to(ctx.device)
@@ -107,12 +104,12 @@ class TDLambda:
             "target": self._target,
             "optimizer": self._optimizer,
         }
-        self._loss = getattr(losses, settings.loss)
+        self.loss = getattr(losses, settings.loss)
         self._gains: Gains  # and the buffer and its targets, once it runs
         if not ctx.env_steps:  # a new run's faults show now, but a checkpoint loads with no expert
             check_size(settings)
             self._exact = self._expert.exact_values()
-            ctx._reserved_bytes += self._expert.buffer_bytes(settings.buffer_size)
+            ctx.reserve(self._expert.buffer_bytes(settings.buffer_size))
 
     def values(self, observations: Array) -> Array:
         """V, (B,)."""
@@ -133,41 +130,41 @@ class TDLambda:
 
     @cached_property
     def _expert(self) -> Expert:
-        ctx, settings = self._ctx, self._settings
-        file = ctx._inputs.get("expert")
-        return Expert(file, ctx._plan, epsilon=settings.expert_epsilon, trust=settings.trust)
+        ctx, settings = self._ctx, self.settings
+        file = ctx.plan.inputs.get("expert")
+        return Expert(file, ctx.plan, epsilon=settings.expert_epsilon, trust=settings.trust)
 
-    @contextmanager
-    def _drive(self, tracker: Tracker) -> Iterator[Advance]:
-        ctx, settings = self._ctx, self._settings
+    def own_loop(self) -> Iterator[None]:
+        ctx, settings = self._ctx, self.settings
         self._buffer = self._expert.fill(settings.buffer_size)
         values = self._freeze_targets()
         if ctx.env_steps:
             self._exact, values = self._expert.exact_values(), self._buffer.values(self.values)[0]
         else:
-            tracker.add_games(self._buffer.game_scores)
-        self._gains = Gains(ctx, self._buffer, self.values, self._loss, values)
-        yield self._update
+            ctx.count(0, self._buffer.game_scores)
+        self._gains = Gains(ctx, self._buffer, self.values, self.loss, values)
+        while True:
+            self._update()
+            yield
 
-    def _score(self, evaluate: bool) -> dict[str, float]:
+    def own_scores(self, evaluate: bool) -> dict[str, float]:
         mdp, states = self._ctx.mdp, self._buffer.states
         if mdp is None or states is None or self._exact is None:
             return {}
         return value_errors(self.values, mdp, self._exact, states)
 
-    def _save(self, folder: Path) -> None:
-        self._gains.save(folder)
-
-    _hooks = Hooks(drive=_drive, score=_score, save=_save)
+    def own_files(self, folder: Path) -> None:
+        if hasattr(self, "_gains"):
+            self._gains.save(folder)
 
     def _update(self) -> None:
-        ctx, settings = self._ctx, self._settings
-        ctx.env_steps += 1
+        ctx, settings = self._ctx, self.settings
+        ctx.count(1)
         batch = ctx.rng.integers(len(self._buffer), size=settings.batch_size)
         with self._gains.watching(batch, self._targets):
             values = self.network(ctx.tensor(self._buffer.games.observations(batch)))[:, 0]
             self._gains.note_drift(batch, values.numpy(force=True))
-            loss = self._loss(values, ctx.tensor(self._targets["lambda"][batch])).mean()
+            loss = self.loss(values, ctx.tensor(self._targets["lambda"][batch])).mean()
             descend(self._optimizer, loss)
         ctx.record("loss_total", loss)
         ctx.record("values", values.mean())
@@ -180,7 +177,7 @@ class TDLambda:
         values, following = self._buffer.values(partial(self._values, self._target))
         if not np.isfinite(following).all():
             raise FloatingPointError("a value is not finite")
-        lambdas = {"td": 0, "lambda": self._settings.td_lambda, "mc": 1}
+        lambdas = {"td": 0, "lambda": self.settings.td_lambda, "mc": 1}
         self._targets = {name: self._buffer.returns(following, x) for name, x in lambdas.items()}
         return values
 

@@ -19,6 +19,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from fqi import losses
+from fqi.deep.agent import built_agent
 from fqi.deep.bodies import Decoder, make_body, newest_frames, resolve_arch
 from fqi.deep.probes.actors import Actor, StateSet
 from fqi.deep.step import Array
@@ -39,7 +40,7 @@ def new_student(expert: Actor, arch: str | None) -> Actor:
     plan = expert.plan
     if arch is not None:
         plan = replace(plan, values=plan.values | {"arch": arch}, arch=resolve_arch(arch))
-    with plan.built(expert.device) as (agent, _):
+    with built_agent(plan, expert.device) as (agent, _):
         return Actor(agent, plan)
 
 

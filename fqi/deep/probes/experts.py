@@ -25,7 +25,6 @@ from fqi.deep.envs.problems import Problem
 from fqi.deep.envs.vector import GymEnvironments
 from fqi.deep.evaluation import games, greedy_policy, play
 from fqi.deep.formats import OFFSETS
-from fqi.deep.hooks import hooks_of
 from fqi.deep.plan import Plan
 from fqi.deep.returns import lambda_returns
 from fqi.deep.step import Array, Environments, Flags, Step
@@ -204,7 +203,7 @@ def _restored(file: SourceFile, plan: Plan, trust: bool) -> tuple[Agent, Problem
     agent, its_plan = restore(name, changes, trust=trust, data=file.code)
     if isinstance(its_plan.problem, GoalProblem):
         raise ValueError(f"{name} cannot be an expert, as {its_plan.agent.name} needs a goal")
-    if hooks_of(agent).score:
+    if hasattr(agent, "own_scores"):
         raise ValueError(f"{name} cannot be an expert, as {its_plan.agent.name} has no policy")
     its_mdp, mdp = its_plan.problem.mdp, plan.problem.mdp
     if its_mdp and mdp and its_mdp.num_states != mdp.num_states:  # as in a BRIDGE file, with time

@@ -48,7 +48,7 @@ class Gains:
         self._rng = np.random.default_rng(ctx.rng.integers(2**63))  # so probing changes no batch
         self._measured: list[dict[str, Any]] = []
         self._saved = 0
-        if ctx._folder and ctx.env_steps and (path := ctx._folder / GAINS_FILE).exists():
+        if ctx.folder and ctx.env_steps and (path := ctx.folder / GAINS_FILE).exists():
             with reading(path):
                 saved = GAINS.read(path)
             kept = np.flatnonzero(saved["updates"] <= ctx.env_steps)

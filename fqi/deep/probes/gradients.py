@@ -120,9 +120,9 @@ class Critic:
 def find_critic(agent: Any, objective: str) -> Critic:
     """The value function of a built-in agent, if it has one that suits the objective."""
     if isinstance(agent, TDLambda):
-        return Critic(agent.network, lambda v: v, agent._settings.td_lambda, agent._loss)
+        return Critic(agent.network, lambda v: v, agent.settings.td_lambda, agent.loss)
     if isinstance(agent, A2C | A3C):
-        td_lambda = getattr(agent._settings, "td_lambda", 1.0)
+        td_lambda = getattr(agent.settings, "td_lambda", 1.0)
         return Critic(agent.network, lambda both: both[1][:, None], td_lambda)
     if not isinstance(agent, DQN):
         raise ValueError(
@@ -130,7 +130,7 @@ def find_critic(agent: Any, objective: str) -> Critic:
         )
     if objective == "lambda":
         raise ValueError("objective 'lambda' needs a V, but this agent has a Q; use td or value")
-    return Critic(agent.network, agent._head.q, None)
+    return Critic(agent.network, agent.head.q, None)
 
 
 class Gradients:

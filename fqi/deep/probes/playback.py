@@ -87,7 +87,7 @@ class DistributionProbe:
     """
 
     def __init__(self, agent: object, plan: Plan) -> None:
-        if not (isinstance(agent, DQN) and isinstance(agent._head, Categorical | Quantiles)):
+        if not (isinstance(agent, DQN) and isinstance(agent.head, Categorical | Quantiles)):
             raise ValueError("only a DQN with --head c51 or quantile predicts distributions")
         self._agent = agent
         self._discount = plan.problem.discount
@@ -122,9 +122,9 @@ class DistributionProbe:
             next_allowed=np.concatenate(masks) if masks else None,
         )
 
-        head = self._agent._head
+        head = self._agent.head
         self._agent.network.set_mode(fitting=False, noise=False)
-        predicted, target, following = self._agent._compare(batch)
+        predicted, target, following = self._agent.compare(batch)
         q = head.q(predicted)
         atoms = None
         if isinstance(head, Categorical):

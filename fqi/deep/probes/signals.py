@@ -23,10 +23,9 @@ from PIL import Image
 from torch import Tensor, nn
 
 from fqi import losses
-from fqi.deep.actions import or_first_allowed
+from fqi.deep.actions import draw_actions, or_first_allowed
 from fqi.deep.agents.a2c import A2C, Variance
 from fqi.deep.bodies import Decoder, make_body, newest_frames
-from fqi.deep.evaluation import draw_actions
 from fqi.deep.probes.actors import Actor, StateSet
 from fqi.deep.probes.playback import Film
 from fqi.deep.returns import lambda_returns
@@ -59,7 +58,7 @@ def _learning_signal(
     actor: Actor, episodes: Sequence[Episode], vae: VAE | None
 ) -> dict[str, float]:
     """The variance of the episodes' mean rewards, and means over all their steps."""
-    predictor = actor.agent._predictor if isinstance(actor.agent, A2C) else None
+    predictor = actor.agent.predictor if isinstance(actor.agent, A2C) else None
     per_step: dict[str, list[Tensor]] = {"entropy": [], "prediction_error": [], "elbo": []}
     for episode in episodes:
         seen = actor.tensor(episode.observations)
