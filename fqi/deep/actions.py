@@ -19,13 +19,19 @@ _NEVER = -1e30
 Values = TypeVar("Values", Tensor, Array)
 
 
-def among(values: Values, allowed: Flags | None) -> Values:
+def among(values: Values, allowed: Flags | None, *, otherwise: float = _NEVER) -> Values:
     """Q-values or logits, in which no maximum and no draw finds a forbidden action."""
     if allowed is None:
         return values
     if isinstance(values, Tensor):
-        return values.masked_fill(torch.as_tensor(~allowed, device=values.device), _NEVER)
-    return np.where(allowed, values, _NEVER)
+        return values.masked_fill(torch.as_tensor(~allowed, device=values.device), otherwise)
+    return np.where(allowed, values, otherwise)
+
+
+def best_actions(values: Array | Tensor, allowed: Flags | None) -> Array:
+    """The allowed action of each row that has the largest Q-value or logit, (B,)."""
+    array = values.numpy(force=True) if isinstance(values, Tensor) else values
+    return np.asarray(among(array, allowed).argmax(axis=1))
 
 
 def random_actions(
@@ -34,7 +40,7 @@ def random_actions(
     """Uniform draws, (B,)."""
     if allowed is None:
         return rng.integers(num_actions, size=count)
-    return np.asarray(among(rng.random(allowed.shape), allowed).argmax(axis=1))
+    return best_actions(rng.random(allowed.shape), allowed)
 
 
 def draw_actions(logits: Array | Tensor, rng: np.random.Generator) -> Array:

@@ -1,16 +1,19 @@
-"""The layers between observations and an agent's heads.
+"""The layers between observations and an agent's heads, and those that lead back to a frame.
 
-What a model of observations predicts, and the network that puts it out.
+A body maps a batch of observations to (B, F) features. `--arch` names it: "cnn", the widths of
+dense layers, or a user's module, in either of the two forms of `fqi.learning.plugins`.
 
-A frame is the newest image of an observation, (H, W, C). Anything else is a row, (D,): a state's
-number becomes one-hot. Bytes are scaled from their bounds to [0, 1].
+A frame is what a model of observations predicts: the newest image of an observation, (H, W, C).
+Anything else is a row, (D,), in which a state's number is one-hot. Bytes are scaled to [0, 1].
 """
 
 import copy
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,47 +23,61 @@ from torch import Tensor, nn
 from fqi.deep.envs.problems import Problem
 from fqi.deep.envs.vector import Translation
 from fqi.learning.networks import NatureConvolutions, StateLinear
-from fqi.registry import Part, Registry
+from fqi.learning.plugins import is_body
+from fqi.registry import Part, Registry, parameters_of
 from fqi.widths import check_arch_name, check_size, parse_widths
 
 Linear = Callable[[int, int], nn.Module]
 Arch = str | Part  # "cnn", widths, or a user's module
 
 _BODIES = Registry("arch", "fqi.bodies", {})
+_NETWORKS = Registry("arch", "fqi.networks", {})
 _CNN_WIDTH = 512
+_NETWORK_FEATURES = 64  # of a user's network, where it serves as a body
+_DECODER_WIDTH = 128
+_DECODER_CHANNELS = (16, 16, 8)  # each layer doubles an image's sides
 
 
 def resolve_arch(wanted: object) -> Arch:
-    if isinstance(wanted, str):
-        name = wanted.strip()
-        if name == "cnn":
-            return name
-        if hidden := parse_widths(name):
-            return "x".join(map(str, hidden))
-        check_arch_name(name, ["cnn"], _BODIES)
-    return _BODIES.resolve(wanted)
+    """The setting `arch`, spelled one way."""
+    if not isinstance(wanted, str):
+        return _BODIES.resolve(wanted)
+    name = wanted.strip()
+    if name == "cnn":
+        return name
+    if widths := parse_widths(name):
+        return "x".join(map(str, widths))
+    bare_name = name.partition("(")[0].strip()
+    if bare_name in _NETWORKS.entry_points().keys() - _BODIES.entry_points().keys():
+        return _NETWORKS.resolve(name)
+    check_arch_name(name, ["cnn"], _BODIES)
+    return _BODIES.resolve(name)
 
 
 def make_body(arch: Arch, problem: Problem, linear: Linear) -> tuple[nn.Module, int]:
     """A module from a batch of observations to (B, F) features, and F."""
-    space = problem.observation_space
     if isinstance(arch, Part):
+        if is_network(arch):
+            network = users_network(arch, problem, _NETWORK_FEATURES)
+            return nn.Sequential(network, nn.ReLU()), _NETWORK_FEATURES
         return _users_body(arch, problem)
+
+    space = problem.observation_space
     layers: list[nn.Module]
     if arch == "cnn":
         if not problem.has_images:
             raise ValueError(f"arch 'cnn' needs images of bytes, at least 36 x 36, not {space}")
-        first = _Convolutions(problem)
-        layers, widths = [first], [first.out_features, _CNN_WIDTH]
-    elif isinstance(space, spaces.Discrete):
-        widths = [int(space.n), *(parse_widths(arch) or ())]
-        check_size(arch, widths)
-        layers = [StateLinear(widths.pop(0), widths[0]), nn.ReLU()]
+        convolutions = _Convolutions(problem)
+        layers, widths = [convolutions], [convolutions.out_features, _CNN_WIDTH]
     else:
-        layers, widths = (
-            [Flat(problem)],
-            [math.prod(space.shape or ()), *(parse_widths(arch) or ())],
-        )
+        hidden = parse_widths(arch) or ()
+        widths = [_row_size(space), *hidden]
+        check_size(arch, widths)
+        if isinstance(space, spaces.Discrete):
+            layers = [StateLinear(int(space.n), hidden[0]), nn.ReLU()]
+            widths = list(hidden)
+        else:
+            layers = [Flat(problem)]
     check_size(arch, widths)
     for inputs, outputs in pairwise(widths):
         layers += [linear(inputs, outputs), nn.ReLU()]
@@ -73,6 +90,77 @@ def make_row_body(arch: Arch, problem: Problem, size: int) -> tuple[nn.Module, i
     as_they_are = Translation(rows, problem.action_space)
     problem = replace(problem, observation_space=rows, translation=as_they_are)
     return make_body(arch, problem, nn.Linear)
+
+
+def is_network(part: Part) -> bool:
+    """Whether a user's `arch` is f(num_features, num_actions), as written for `fqi sweep`."""
+    if isinstance(part.source, nn.Module):
+        return False
+    maker = partial(part.check_arguments(), **part.arguments)
+    # What does not name two parameters, such as f(*args), is given the observation space.
+    positional = [p for p in parameters_of(maker).values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    return len(positional) >= 2 and not is_body(maker)
+
+
+def users_network(part: Part, problem: Problem, outputs: int) -> nn.Module:
+    """Such a network, from a batch of observations to (B, outputs). It sees rows of floats."""
+    space = problem.observation_space
+    made = part.call(_row_size(space), outputs)
+    rows = OneHot(int(space.n)) if isinstance(space, spaces.Discrete) else Flat(problem)
+    network = nn.Sequential(rows, _own_copy(part, made))
+    shape = _output_shape(part, network, space)
+    if shape != (2, outputs):
+        message = f"it must map (B, {_row_size(space)}) features to (B, {outputs}) values"
+        raise part.failure(ValueError(message))
+    return network
+
+
+def _users_body(part: Part, problem: Problem) -> tuple[nn.Module, int]:
+    space = problem.observation_space
+    made = part.source if isinstance(part.source, nn.Module) else part.call(space)
+    body = _own_copy(part, made)
+    shape = _output_shape(part, body, space)
+    if len(shape) != 2 or shape[0] != 2:
+        message = "it must map a batch of observations to a tensor of shape (B, F)"
+        raise part.failure(ValueError(message))
+    return body, shape[1]
+
+
+def _own_copy(part: Part, made: object) -> nn.Module:
+    """Another network, or another run, may get the same module."""
+    try:
+        if not isinstance(made, nn.Module):
+            raise ValueError(f"it returned {type(made).__name__}, not an nn.Module")
+        return copy.deepcopy(made)
+    except Exception as error:
+        raise part.failure(error) from error
+
+
+@torch.no_grad()
+def _output_shape(part: Part, module: nn.Module, space: spaces.Space[Any]) -> tuple[int, ...]:
+    """For two blank observations. It is () if the output is no tensor."""
+    blank = as_tensor(np.zeros((2, *(space.shape or ())), space.dtype), torch.device("cpu"))
+    try:
+        output = module.eval()(blank)
+    except Exception as error:
+        raise part.failure(error) from error
+    module.train()
+    return tuple(output.shape) if isinstance(output, Tensor) else ()
+
+
+def _row_size(space: spaces.Space[Any]) -> int:
+    return int(space.n) if isinstance(space, spaces.Discrete) else math.prod(space.shape or ())
+
+
+def as_tensor(values: object, device: torch.device) -> Tensor:
+    """Floats become float32.
+
+    CUDA has read pageable memory by the time that `to` returns. Apple's MPS may read it later,
+    when a temporary array is gone, so there the copy has to block.
+    """
+    array = np.asarray(values)
+    array = np.require(array, np.float32 if array.dtype.kind == "f" else None, ("C", "W"))
+    return torch.from_numpy(array).to(device, non_blocking=device.type == "cuda")
 
 
 class Scale(nn.Module):
@@ -89,7 +177,8 @@ class Scale(nn.Module):
         low, width = problem.byte_ranges()
         self.changes_values = bool(low.any() or (width != top).any())
         self.register_buffer("low", torch.tensor(low, dtype=torch.float32), persistent=False)
-        self.register_buffer("width", torch.tensor(width, dtype=torch.float32) / top, False)
+        divisor = torch.tensor(width, dtype=torch.float32) / top
+        self.register_buffer("width", divisor, persistent=False)
 
     def forward(self, observations: Tensor) -> Tensor:
         floats = observations.float()
@@ -101,6 +190,17 @@ class Flat(Scale):
 
     def forward(self, observations: Tensor) -> Tensor:
         return super().forward(observations).reshape(len(observations), -1)
+
+
+class OneHot(nn.Module):
+    """A state's number as a row of floats."""
+
+    def __init__(self, num_states: int) -> None:
+        super().__init__()
+        self._num_states = num_states
+
+    def forward(self, states: Tensor) -> Tensor:
+        return nn.functional.one_hot(states.long(), self._num_states).float()
 
 
 class _Convolutions(NatureConvolutions):
@@ -115,40 +215,10 @@ class _Convolutions(NatureConvolutions):
         return super().forward(self._stretch(images))
 
 
-def _users_body(part: Part, problem: Problem) -> tuple[nn.Module, int]:
-    space = problem.observation_space
-    body = part.source if isinstance(part.source, nn.Module) else part.call(space)
-    try:
-        if not isinstance(body, nn.Module):
-            raise ValueError(f"it returned {type(body).__name__}, not an nn.Module")
-        body = copy.deepcopy(body)  # another network, or another run, may get the same module
-        blank = as_tensor(np.zeros((2, *(space.shape or ())), space.dtype), torch.device("cpu"))
-        with torch.no_grad():
-            features = body.eval()(blank)
-        if not isinstance(features, Tensor) or features.ndim != 2 or len(features) != 2:
-            raise ValueError("it must map a batch of observations to a tensor of shape (B, F)")
-    except Exception as error:
-        raise part.failure(error) from error
-    return body.train(), features.shape[1]
-
-
-def as_tensor(values: object, device: torch.device) -> Tensor:
-    """Floats become float32.
-
-    CUDA has read pageable memory by the time that `to` returns. Apple's MPS may read it later,
-    when a temporary array is gone, so there the copy has to block.
-    """
-    array = np.asarray(values)
-    array = np.require(array, np.float32 if array.dtype.kind == "f" else None, ("C", "W"))
-    return torch.from_numpy(array).to(device, non_blocking=device.type == "cuda")
-
-
-_HIDDEN, _CHANNELS = 128, (16, 16, 8)  # each of the latter doubles an image's sides
-
-
 def newest_frames(observations: Tensor, problem: Problem) -> Tensor:
     """A batch of frames, as floats."""
-    if isinstance(space := problem.observation_space, spaces.Discrete):
+    space = problem.observation_space
+    if isinstance(space, spaces.Discrete):
         return nn.functional.one_hot(observations.long(), int(space.n)).float()
     observations = Scale(problem).to(observations.device).forward(observations)
     if not problem.has_images:
@@ -173,16 +243,16 @@ class Decoder(nn.Module):
     def __init__(self, inputs: int, problem: Problem, *, channels: int | None = None) -> None:
         super().__init__()
         self._shape = shape = frame_shape(problem)
-        layers: list[nn.Module] = [nn.Linear(inputs, _HIDDEN), nn.ReLU()]
+        layers: list[nn.Module] = [nn.Linear(inputs, _DECODER_WIDTH), nn.ReLU()]
         if problem.has_images:
-            coarse = _CHANNELS[0], *(math.ceil(side / 2 ** len(_CHANNELS)) for side in shape[:2])
-            layers += [nn.Linear(_HIDDEN, math.prod(coarse)), nn.Unflatten(1, coarse)]
-            for before, after in zip(
-                _CHANNELS, [*_CHANNELS[1:], channels or shape[2]], strict=True
-            ):
+            growth = 2 ** len(_DECODER_CHANNELS)
+            height, width, colours = shape
+            coarse = _DECODER_CHANNELS[0], math.ceil(height / growth), math.ceil(width / growth)
+            layers += [nn.Linear(_DECODER_WIDTH, math.prod(coarse)), nn.Unflatten(1, coarse)]
+            for before, after in pairwise([*_DECODER_CHANNELS, channels or colours]):
                 layers += [nn.ReLU(), nn.ConvTranspose2d(before, after, 4, stride=2, padding=1)]
         else:
-            layers.append(nn.Linear(_HIDDEN, shape[0]))
+            layers.append(nn.Linear(_DECODER_WIDTH, shape[0]))
         self.layers = nn.Sequential(*layers)
 
     def forward(self, input: Tensor) -> Tensor:

@@ -1,14 +1,11 @@
-"""An agent and its settings, resolved and checked: all that can be wrong before a run starts.
-
-Limits on what settings come to together. Each has its own limit too.
-"""
+"""An agent and its settings, resolved and checked: all that can be wrong before a run starts."""
 
 import dataclasses
 import math
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -29,6 +26,18 @@ GOAL_THRESHOLD = 0.05  # for a goal-conditioned agent that has no such setting
 # A stream's place here seeds it, so new ones go at the end.
 _STREAMS = ("agent", "torch", "envs", "evaluation")
 _SHARED = [field.name for field in dataclasses.fields(Settings)]
+
+_MOST_ROWS = 10**6  # of a log, which is held in memory and in each checkpoint
+_MOST_SAMPLES = 10**6  # in one pass through a network
+_MOST_NUMBERS = 10**9  # in those samples together
+
+# The settings whose product is the number of samples in such a pass.
+_BATCHES = (
+    ("batch_size",),
+    ("demo_batch_size",),
+    ("n_steps", "num_envs"),
+    ("micro_batch_size", "micro_batches"),
+)
 
 
 @dataclass(frozen=True)
@@ -66,6 +75,7 @@ class Plan:
 
 
 def settings_class(agent: Part) -> type[Settings]:
+    """The class of an agent's settings, checked."""
     found = getattr(agent.load(), "Settings", Settings)
     if not (isinstance(found, type) and issubclass(found, Settings)):
         raise agent.failure(ValueError("its Settings must be a subclass of fqi.deep.Settings"))
@@ -84,11 +94,14 @@ def default_values(agent: Part, *, small: bool) -> dict[str, Any]:
         inherited = {field.name for field in fields if field in dataclasses.fields(Settings)}
         values |= {name: x for name, x in SMALL_DEFAULTS.items() if name in inherited}
         changes |= getattr(maker, "small_defaults", {})
-    for name in changes.keys() - values.keys():
-        raise agent.failure(unknown_name("default", name, values))
-    for name in {name for name, x in (values | changes).items() if x is dataclasses.MISSING}:
-        raise agent.failure(ValueError(f"its setting {name} needs a default"))
-    return values | changes
+    unknown = sorted(changes.keys() - values.keys())
+    if unknown:
+        raise agent.failure(unknown_name("default", unknown[0], values))
+    values |= changes
+    missing = [name for name, value in values.items() if value is dataclasses.MISSING]
+    if missing:
+        raise agent.failure(ValueError(f"its setting {missing[0]} needs a default"))
+    return values
 
 
 def make_plan(
@@ -98,17 +111,20 @@ def make_plan(
     cache = {} if cache is None else cache
     agent, given = _take_settings(AGENTS.resolve(wanted), given)
     defaults = default_values(agent, small=False)
-    for name in given.keys() - defaults.keys():
-        raise unknown_name("setting", name, defaults)
+    unknown = sorted(given.keys() - defaults.keys())
+    if unknown:
+        raise unknown_name("setting", unknown[0], defaults)
     if game := atari_settings((defaults | given)["env"]):
         given = game | given | {"env": game["env"]}
     if not _problem(agent, defaults | given, cache, legacy).has_images:
         defaults = default_values(agent, small=True)
 
-    values, inputs = _values_that_count(settings_class(agent), defaults, given), {}
+    values = _values_that_count(settings_class(agent), defaults, given)
+    inputs = {}
     for name, resolve in inputs_of(settings_class(agent)).items():
         if values[name] is not None:
-            if (key := (name, _hashable(values[name]))) not in cache:
+            key = name, _hashable(values[name])
+            if key not in cache:
                 cache[key] = resolve(values[name])
             inputs[name] = cache[key]
     problem = _problem(agent, values, cache, legacy)
@@ -124,8 +140,9 @@ def _take_settings(agent: Part, given: Mapping[str, Any]) -> tuple[Part, dict[st
     names = settings_class(agent).__dataclass_fields__
     settings = {name: x for name, x in agent.arguments.items() if name in names}
     others = {name: x for name, x in agent.arguments.items() if name not in names}
-    for name in settings.keys() & given.keys():
-        raise ValueError(f"{name} is given twice: in {agent.name!r}, and as a setting")
+    twice = sorted(settings.keys() & given.keys())
+    if twice:
+        raise ValueError(f"{twice[0]} is given twice: in {agent.name!r}, and as a setting")
     if settings:
         listed = ", ".join(f"{name}={x!r}" for name, x in others.items())
         agent = AGENTS.resolve(f"{AGENTS.parse(agent.name)[0]}({listed})")
@@ -160,27 +177,15 @@ def _problem(agent: Part, values: Mapping[str, Any], cache: Cache, legacy: bool)
         prefix = f"{settings.env}: " if isinstance(settings.env, str) else ""
         for caveat in problem.oracle.caveats if problem.oracle else ():
             warnings.warn(prefix + caveat, stacklevel=4)
-    return cache[key]  # type: ignore[no-any-return]
+    return cast(Problem, cache[key])
 
 
 def _hashable(value: object) -> object:
     return value if isinstance(value, str | int | float | None) else id(value)
 
 
-_MOST_ROWS = 10**6  # of a log, which is held in memory and in each checkpoint
-_MOST_SAMPLES, _MOST_NUMBERS = 10**6, 10**9  # in one pass through a network
-
-# The settings whose product is the number of samples in such a pass.
-_BATCHES = (
-    ("batch_size",),
-    ("demo_batch_size",),
-    ("n_steps", "num_envs"),
-    ("micro_batch_size", "micro_batches"),
-)
-
-
 def check_sizes(values: Mapping[str, Any], problem: Problem, *, is_builtin: bool) -> None:
-    """A plugin's own settings may mean anything, so only its log is checked."""
+    """Limit what settings come to together. A plugin's own settings may mean anything."""
     for name in ("log_period_steps", "eval_period_steps"):
         if values[name] and values["steps"] > _MOST_ROWS * max(values[name], values["num_envs"]):
             raise ValueError(
@@ -194,7 +199,8 @@ def check_sizes(values: Mapping[str, Any], problem: Problem, *, is_builtin: bool
         size = max(size, values["atoms"] ** 2)
     limit = min(_MOST_SAMPLES, _MOST_NUMBERS // size)
     for names in _BATCHES:
-        if set(names) <= values.keys() and (count := math.prod(values[x] for x in names)) > limit:
+        count = math.prod(values.get(name, 0) for name in names)
+        if count > limit:
             raise ValueError(
                 f"{' times '.join(names)} is {count:,}, and the limit is {limit:,} "
                 f"for samples of {size:,} numbers"

@@ -1,8 +1,4 @@
-"""Drawing in proportion to priorities (Schaul et al., 2016), on the compiled sum tree.
-
-P(i) = p_i^α / Σ p^α, and a draw's weight is P(i)^-β over the largest such in its batch.
-
-Replay of n-step transitions, with each frame stored once.
+"""Replay of n-step transitions, uniform or by priority, with each frame stored once.
 
 One ring holds a slot per observation, from all environments in the order that they came. A slot has
 the newest frame, a link to the slot before it, and the transition that starts there:
@@ -12,7 +8,8 @@ the newest frame, a link to the slot before it, and the transition that starts t
 k is n, or less at the end of an episode. A slot can be drawn once its k steps are known. The last
 observation of a truncated episode takes a slot that is never drawn.
 
-The replay of DQN and SAC, which a switch makes prioritized (Schaul et al., 2016).
+With priorities p (Schaul et al., 2016), slot i is drawn with P(i) = p_i^α / Σ p^α, and its weight
+is P(i)^-β over the largest such in its batch.
 """
 
 import math
@@ -21,6 +18,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from gymnasium import spaces
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
@@ -34,101 +32,63 @@ from fqi.fields import BATCH_SIZES, setting
 Slots = NDArray[np.int64]
 
 
-class Priorities:
-    """A priority for each of `size` slots. A slot without one is never drawn."""
-
-    def __init__(self, size: int, alpha: float) -> None:
-        self._size, self._alpha = size, alpha
-        self._first_leaf = 1 << (size - 1).bit_length()
-        self._tree = np.zeros(2 * self._first_leaf)
-        self.highest = 1.0
-
-    @property
-    def masses(self) -> NDArray[np.float64]:
-        """p^α of each slot."""
-        return self._tree[self._first_leaf :][: self._size]
-
-    def update(self, slots: ArrayLike, priorities: ArrayLike) -> None:
-        """Set priorities. One that is not finite raises a FloatingPointError."""
-        slots, priorities = plain_array("slots", slots), real_array("priorities", priorities)
-        if slots.size and slots.dtype.kind not in "iu":
-            raise ValueError(f"slots must be integers, as in a batch, not {slots.dtype}")
-        if not np.isfinite(priorities).all():
-            raise FloatingPointError("a priority is not finite")
-        if not (priorities > 0).all():
-            raise ValueError(f"priorities must be above 0, not {priorities.min()}")
-        self.set_masses(slots, priorities**self._alpha)
-        self.highest = float(priorities.max(initial=self.highest))
-
-    def admit(self, slots: Slots) -> None:
-        """Give new items the highest priority so far."""
-        self.set_masses(slots, np.full(len(slots), self.highest**self._alpha))
-
-    def clear(self, slots: Slots) -> None:
-        self.set_masses(slots, np.zeros(len(slots)))
-
-    def set_masses(self, slots: ArrayLike, masses: ArrayLike) -> None:
-        slots, masses = np.array(slots, np.int64), np.array(masses, np.float64)
-        if slots.ndim != 1 or slots.shape != masses.shape:
-            raise ValueError(f"slots have shape {slots.shape}, but priorities {masses.shape}")
-        if slots.size and not 0 <= slots.min() <= slots.max() < self._size:
-            raise ValueError(f"slots must be from 0 to {self._size - 1}")
-        _core.sumtree.assign(self._tree, slots, masses)
-
-    def draw(self, count: int, rng: np.random.Generator) -> Slots:
-        """One draw from each of `count` equal parts of the whole mass."""
-        return self._find(_spread(self._tree[1], count, rng))
-
-    def draw_within(self, window: range, count: int, rng: np.random.Generator) -> Slots:
-        """The same among these slots, modulo the size. The first of them must have a priority."""
-        first, stop, whole = window.start % self._size, window.stop % self._size, self._tree[1]
-        before = self._mass_before(first)
-        mass = self._mass_before(stop) - before + whole * (stop <= first)
-        slots = self._find((before + _spread(mass, count, rng)) % whole)
-        slots[(slots - first) % self._size >= len(window)] = first  # rounded over an edge
-        return slots
-
-    def weights(self, slots: Slots, beta: float) -> NDArray[np.float64]:
-        masses = self.masses[slots]
-        return (masses.min() / masses) ** beta  # type: ignore[no-any-return]
-
-    def _find(self, masses: NDArray[np.float64]) -> Slots:
-        slots = np.empty(len(masses), np.int64)
-        _core.sumtree.find(self._tree, masses, slots)
-        return slots
-
-    def _mass_before(self, slot: int) -> float:
-        """On the way from a leaf to the root, each right child has a sibling that comes before."""
-        leaf = self._first_leaf + slot
-        path = leaf >> np.arange(leaf.bit_length() - 1)
-        return float(self._tree[path[path % 2 == 1] - 1].sum())
-
-
-def _spread(mass: float, count: int, rng: np.random.Generator) -> NDArray[np.float64]:
-    return (np.arange(count) + rng.random(count)) * (mass / count)
-
-
 N_STEPS = Interval(1, 1000)
 
 _NO_SLOT = -1  # a link to the array's last row, which is a blank frame that links to itself
+_LEAST_PRIORITY = 1e-5
+_PRIORITY_BYTES = 32  # of the sum tree for each slot, at most
 
 
 class Batch(NamedTuple):
-    """B transitions. A target is reward + discount V(next_observation)."""
+    """B transitions. A target is reward + discount V(next_observation).
+
+    Attributes:
+        observation: What the agent acted on.
+        action: What it did.
+        reward: The discounted sum of the next `n_steps` rewards, or of those up to an end.
+        discount: γ to the number of those rewards, or 0 if the episode terminated.
+        next_observation: What came after them.
+        weight: The factor on each sample's loss that undoes the bias of prioritized draws.
+        slot: What `Replay.prioritize` knows each transition by.
+        allowed: A (B, A) mask of the actions at `observation`, or None if none is ever forbidden.
+        next_allowed: The same at `next_observation`.
+    """
 
     observation: Array
     action: Array
     reward: Array
     discount: Array
     next_observation: Array
-    weight: Array  # undoes the bias of prioritized draws
+    weight: Array
     slot: Slots
-    allowed: Flags | None = None  # (B, A), where actions can be forbidden
+    allowed: Flags | None = None
     next_allowed: Flags | None = None
 
 
 class Replay:
-    """The newest `buffer_size` steps. With a `priority_alpha`, they are drawn by priority."""
+    """The newest steps of a run, from which batches of transitions are drawn.
+
+    One that an agent makes in its `__init__` is checked against the memory, and saved for resuming.
+
+    Args:
+        ctx: The agent's context.
+        buffer_size: How many steps to keep.
+        n_steps: How many rewards a transition adds up before it bootstraps.
+        priority_alpha: The exponent of the priorities. With None, draws are uniform.
+
+    Attributes:
+        steps: How many steps were added. Count a warm-up by this, as a large replay starts
+            empty on resuming.
+        nbytes: Its size in memory when it is full.
+
+    Example:
+        ```python
+        self.replay = fqi.deep.Replay(ctx, 100_000, n_steps=3)  # in __init__
+        self.replay.add(step)  # in learn
+        if len(self.replay) >= 1000:
+            batch = self.replay.sample(32)
+        ```
+    """
 
     def __init__(
         self,
@@ -138,18 +98,24 @@ class Replay:
         n_steps: int = 1,
         priority_alpha: float | None = None,
     ) -> None:
-        envs, n_steps = ctx.settings.num_envs, N_STEPS.integer("n_steps", n_steps)
-        self._rng, self._discount, self._stack = ctx.rng, ctx.discount, ctx.plan.problem.stack
-        self._alpha = (
-            None if priority_alpha is None else FRACTION.number("priority_alpha", priority_alpha)
-        )
+        buffer_size = COUNT.integer("buffer_size", buffer_size)
+        n_steps = N_STEPS.integer("n_steps", n_steps)
+        if priority_alpha is not None:
+            priority_alpha = FRACTION.number("priority_alpha", priority_alpha)
+        envs, problem = ctx.settings.num_envs, ctx.plan.problem
+        self._rng, self._discount = ctx.rng, ctx.discount
+        self._stack, self._alpha = problem.stack, priority_alpha
+
         # A step writes up to two slots per environment, and a stack reaches back over several
         # steps. So slots retire this far ahead of the writing, while their frames are still there.
         self._lead = 2 * envs * (self._stack or 1)
-        most = min(COUNT.integer("buffer_size", buffer_size), 2 * (ctx.settings.steps + envs))
+        most = min(buffer_size, 2 * (ctx.settings.steps + envs))
         self._size = max(most, 2 * envs * (n_steps + 1)) + self._lead
+
         seen, actions = ctx.observation_space, ctx.action_space
-        frame = (seen.shape or ())[1 if self._stack else 0 :]
+        frame = seen.shape or ()
+        if self._stack:
+            frame = frame[1:]
         self._layout: dict[str, tuple[tuple[int, ...], Any]] = {
             "frame": (frame, seen.dtype),
             "previous": ((), np.int64),
@@ -159,16 +125,23 @@ class Replay:
             "next": ((), np.int64),
             "ready": ((), np.bool_),
         }
-        if ctx.plan.problem.forbids:  # so that a blank row allows everything
-            self._layout["forbidden"] = ((int(ctx.plan.problem.action_space.n),), np.bool_)  # type: ignore[attr-defined]
+        if problem.forbids and isinstance(problem.action_space, spaces.Discrete):
+            # What is forbidden is stored, so that a blank row allows everything.
+            self._layout["forbidden"] = ((int(problem.action_space.n),), np.bool_)
+
         self._arrays: dict[str, Array] = {}  # made at the first step, so planning costs nothing
         self._priorities: Priorities | None = None
         self._current = np.full(envs, _NO_SLOT)  # the slot of what each environment shows now
         self._open = np.full((envs, n_steps), _NO_SLOT)  # the slots that still gather rewards
         self._written = self._ready = 0
-        self.steps = 0  # added so far
-        slot = sum(math.prod(s) * np.dtype(kind).itemsize for s, kind in self._layout.values())
-        self.nbytes = int(self._size * (slot + 32 * (self._alpha is not None)))
+        self.steps = 0
+
+        slot_bytes = sum(
+            math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in self._layout.values()
+        )
+        if priority_alpha is not None:
+            slot_bytes += _PRIORITY_BYTES
+        self.nbytes = int(self._size * slot_bytes)
         ctx.keep(self)
 
     def __len__(self) -> int:
@@ -176,14 +149,25 @@ class Replay:
         return self._ready
 
     def add(self, step: Step) -> None:
-        """Store a step. Every step of the run must be added, in order."""
-        arrays, current = self._arrays or self._allocate(), self._current
-        if (fresh := current == _NO_SLOT).any():
+        """Store a step.
+
+        Args:
+            step: What `learn` was given. Every step of the run must be added, in order.
+        """
+        arrays = self._arrays or self._allocate()
+        current = self._current
+
+        # Open a transition at each environment's observation.
+        fresh = current == _NO_SLOT
+        if fresh.any():
             current[fresh] = self._write(step.observation, step.allowed, fresh)
         arrays["action"][current] = step.action
-        arrays["reward"][current], arrays["discount"][current] = 0, 1
-        self._open[:, 1:], self._open[:, 0] = self._open[:, :-1].copy(), current
+        arrays["reward"][current] = 0
+        arrays["discount"][current] = 1
+        self._open[:, 1:] = self._open[:, :-1].copy()
+        self._open[:, 0] = current
 
+        # Extend every open transition by this step.
         goes_on = ~(step.terminated & step.reset)
         current[goes_on] = self._write(step.next_observation, step.next_allowed, goes_on)
         env, age = np.nonzero(self._open != _NO_SLOT)
@@ -192,6 +176,7 @@ class Replay:
         arrays["discount"][slots] *= (self._discount * ~step.terminated)[env]
         arrays["next"][slots] = current[env]
 
+        # Close those that have their n rewards, or whose episode has ended.
         closing = (step.terminated | step.truncated)[env] | (age == self._open.shape[1] - 1)
         self._admit(slots[closing])
         self._open[env[closing], age[closing]] = _NO_SLOT
@@ -201,9 +186,15 @@ class Replay:
     def sample(
         self, batch_size: int, *, priority_beta: float = 1.0, newest: int | None = None
     ) -> Batch:
-        """Draw with replacement, from all transitions or from so many of the `newest`.
+        """Draw transitions, with replacement.
 
-        `priority_beta` is the exponent of the weights of prioritized draws.
+        Args:
+            batch_size: How many to draw.
+            priority_beta: The exponent of the weights of prioritized draws.
+            newest: Draw only from so many of the newest transitions.
+
+        Returns:
+            Arrays with a row for each transition.
         """
         count = BATCH_SIZES.integer("batch_size", batch_size)
         beta = FRACTION.number("priority_beta", priority_beta)
@@ -225,12 +216,22 @@ class Replay:
         )
 
     def prioritize(self, slots: ArrayLike, priorities: ArrayLike) -> None:
-        """Set the priorities of a batch's slots, before the next step is added."""
+        """Set the priorities of a batch, before the next step is added.
+
+        Args:
+            slots: The batch's `slot`.
+            priorities: A positive number for each, such as the size of its error.
+        """
         if not self._priorities:
             raise ValueError("only a replay with a priority_alpha, and steps in it, has priorities")
         self._priorities.update(slots, priorities)
 
     def get_state(self) -> dict[str, Any]:
+        """Give the contents. The runner saves them, so an agent's own state needs none of it.
+
+        Returns:
+            Views of the stored arrays, and counters.
+        """
         used = min(self._written, self._size)
         state: dict[str, Any] = {"written": self._written, "steps": self.steps, "open": self._open}
         state["arrays"] = {name: array[:used] for name, array in self._arrays.items()}
@@ -239,7 +240,11 @@ class Replay:
         return state
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        """The episodes that were under way count as truncated."""
+        """Take up saved contents. The episodes that were under way count as truncated.
+
+        Args:
+            state: What `get_state` gave.
+        """
         arrays = self._allocate()
         for name, saved in state["arrays"].items():
             arrays[name][: len(saved)] = saved
@@ -288,7 +293,8 @@ class Replay:
         while missing:
             stop = (first - 1) % self._size + 1
             ready = self._arrays["ready"][max(0, stop - missing) : stop]
-            first, missing = first - len(ready), missing - int(np.count_nonzero(ready))
+            first -= len(ready)
+            missing -= int(np.count_nonzero(ready))
         return range(first, self._written)
 
     def _draw(self, count: int, window: range | None) -> Slots:
@@ -296,7 +302,8 @@ class Replay:
             return self._priorities.draw_within(window, count, self._rng)
         if self._priorities:
             return self._priorities.draw(count, self._rng)
-        window, slots = window or range(min(self._written, self._size)), np.empty(0, np.int64)
+        window = window or range(min(self._written, self._size))
+        slots = np.empty(0, np.int64)
         while len(slots) < count:
             tried = self._rng.integers(window.start, window.stop, 2 * count) % self._size
             slots = np.concatenate([slots, tried[self._arrays["ready"][tried]]])
@@ -315,13 +322,89 @@ class Replay:
         return self._arrays["frame"][np.stack(history[::-1], axis=1)]
 
 
-PRIORITIZED = "--prioritized", lambda settings: settings.prioritized
+class Priorities:
+    """A priority for each of `size` slots, in a sum tree. A slot without one is never drawn."""
 
-_LEAST_PRIORITY = 1e-5
+    def __init__(self, size: int, alpha: float) -> None:
+        self._size, self._alpha = size, alpha
+        self._first_leaf = 1 << (size - 1).bit_length()
+        self._tree = np.zeros(2 * self._first_leaf)
+        self.highest = 1.0
+
+    @property
+    def masses(self) -> NDArray[np.float64]:
+        """p^α of each slot."""
+        return self._tree[self._first_leaf :][: self._size]
+
+    def update(self, slots: ArrayLike, priorities: ArrayLike) -> None:
+        """Set priorities. One that is not finite raises a FloatingPointError."""
+        slots, priorities = plain_array("slots", slots), real_array("priorities", priorities)
+        if slots.size and slots.dtype.kind not in "iu":
+            raise ValueError(f"slots must be integers, as in a batch, not {slots.dtype}")
+        if not np.isfinite(priorities).all():
+            raise FloatingPointError("a priority is not finite")
+        if not (priorities > 0).all():
+            raise ValueError(f"priorities must be above 0, not {priorities.min()}")
+        self.set_masses(slots, priorities**self._alpha)
+        self.highest = float(priorities.max(initial=self.highest))
+
+    def admit(self, slots: Slots) -> None:
+        """Give new items the highest priority so far."""
+        self.set_masses(slots, np.full(len(slots), self.highest**self._alpha))
+
+    def clear(self, slots: Slots) -> None:
+        self.set_masses(slots, np.zeros(len(slots)))
+
+    def set_masses(self, slots: ArrayLike, masses: ArrayLike) -> None:
+        slots, masses = np.array(slots, np.int64), np.array(masses, np.float64)
+        if slots.ndim != 1 or slots.shape != masses.shape:
+            raise ValueError(f"slots have shape {slots.shape}, but priorities {masses.shape}")
+        if slots.size and not 0 <= slots.min() <= slots.max() < self._size:
+            raise ValueError(f"slots must be from 0 to {self._size - 1}")
+        _core.sumtree.assign(self._tree, slots, masses)
+
+    def draw(self, count: int, rng: np.random.Generator) -> Slots:
+        """One draw from each of `count` equal parts of the whole mass."""
+        return self._find(_spread(self._tree[1], count, rng))
+
+    def draw_within(self, window: range, count: int, rng: np.random.Generator) -> Slots:
+        """The same among these slots, modulo the size. The first of them must have a priority."""
+        first, stop = window.start % self._size, window.stop % self._size
+        whole, before = self._tree[1], self._mass_before(first)
+        mass = self._mass_before(stop) - before
+        if stop <= first:  # the window wraps around the ring
+            mass += whole
+        slots = self._find((before + _spread(mass, count, rng)) % whole)
+        slots[(slots - first) % self._size >= len(window)] = first  # rounded over an edge
+        return slots
+
+    def weights(self, slots: Slots, beta: float) -> NDArray[np.float64]:
+        masses = self.masses[slots]
+        return np.asarray((masses.min() / masses) ** beta)
+
+    def _find(self, masses: NDArray[np.float64]) -> Slots:
+        slots = np.empty(len(masses), np.int64)
+        _core.sumtree.find(self._tree, masses, slots)
+        return slots
+
+    def _mass_before(self, slot: int) -> float:
+        """On the way from a leaf to the root, each right child has a sibling that comes before."""
+        leaf = self._first_leaf + slot
+        path = leaf >> np.arange(leaf.bit_length() - 1)
+        return float(self._tree[path[path % 2 == 1] - 1].sum())
+
+
+def _spread(mass: float, count: int, rng: np.random.Generator) -> NDArray[np.float64]:
+    return (np.arange(count) + rng.random(count)) * (mass / count)
+
+
+PRIORITIZED = "--prioritized", lambda settings: settings.prioritized
 
 
 @dataclass(frozen=True, kw_only=True)
 class PrioritySettings(Settings):
+    """The switch of DQN and SAC that makes their replay prioritized."""
+
     prioritized: bool = setting(False, "replay by priority", switch)
     priority_alpha: float = setting(
         0.6, "the exponent of priorities", FRACTION.number, only_with=PRIORITIZED
@@ -335,12 +418,14 @@ class PrioritySettings(Settings):
 
 
 def make_replay(ctx: Context) -> Replay:
+    """The replay of an agent that has these settings."""
     settings = ctx.settings
     alpha = settings.priority_alpha if settings.prioritized else None
     return Replay(ctx, settings.buffer_size, n_steps=settings.n_steps, priority_alpha=alpha)
 
 
 def draw_batch(replay: Replay, ctx: Context, newest: int | None = None) -> Batch:
+    """Its next batch. β rises to 1 over the run."""
     settings = ctx.settings
     progress = ctx.env_steps / (settings.priority_beta_steps or settings.steps)
     beta = ramp(settings.priority_beta, 1, progress)
@@ -352,4 +437,5 @@ def prioritize(replay: Replay, batch: Batch, errors: Tensor) -> None:
 
 
 def ramp(start: float, end: float, progress: float) -> float:
+    """A straight line while `progress` goes from 0 to 1, and `end` after that."""
     return start + (end - start) * min(1, progress)

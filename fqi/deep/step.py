@@ -13,21 +13,29 @@ Flags = NDArray[np.bool_]
 
 @dataclass(frozen=True, slots=True)
 class Step:
-    """One transition of each environment. Every array has P rows.
+    """One transition of each environment, as `learn` is given it. Every array has P rows.
 
-    `next_observation` is the one that the action led to, also at the end of an episode.
-    On Atari, `reward` is clipped and `score` is not, and a lost life may terminate with no `reset`.
+    Attributes:
+        observation: What the agent acted on.
+        action: What it did.
+        reward: What it got. On Atari this is clipped.
+        next_observation: What the action led to, also at the end of an episode.
+        terminated: Nothing follows. On Atari, a lost life may terminate with no `reset`.
+        truncated: A time limit cut the episode off, so the value of `next_observation` counts.
+        score: The reward without clipping.
+        reset: The environment starts a new game after this step.
+        allowed: A (P, A) mask of the actions at `observation`, or None if none is ever forbidden.
+        next_allowed: The same at `next_observation`.
     """
 
     observation: Array
     action: Array
     reward: NDArray[np.float64]
     next_observation: Array
-    terminated: Flags  # nothing follows
-    truncated: Flags  # cut off by a time limit, so the value of next_observation still counts
+    terminated: Flags
+    truncated: Flags
     score: NDArray[np.float64]
-    reset: Flags  # the environment starts a new game after this step
-    # (P, A) masks of the actions at each of the two observations; None if none is ever forbidden
+    reset: Flags
     allowed: Flags | None = None
     next_allowed: Flags | None = None
 
@@ -45,6 +53,11 @@ class Environments(Protocol):
         """The first environment as an RGB image, if they were made for that."""
 
     def close(self) -> None: ...
+
+
+def periods_ended(step: Step, env_steps: int, period_steps: int) -> int:
+    """How many periods end within a step, after which the run has taken `env_steps`."""
+    return env_steps // period_steps - (env_steps - len(step.action)) // period_steps
 
 
 def joined(steps: Sequence[Step], *names: str) -> list[Array]:

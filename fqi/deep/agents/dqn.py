@@ -1,24 +1,17 @@
-"""DQN's settings. The defaults are those for images.
-
-The range of C51's atoms, which must hold the returns: a target beyond it would be clipped.
-
-On an MDP it is known from the rewards and the discount. Elsewhere it grows with the returns seen.
-
-What a Q-network says of each action: a value, a categorical distribution, or quantiles.
-
-N is the number of outputs per action. In `target`, `following` is the target network's output at
-the next state and action, (B, N), and the reward and the discount are (B, 1).
-
-Deep Q-learning (Mnih et al., 2015), with the parts of Rainbow (Hessel et al., 2018).
+"""Deep Q-learning (Mnih et al., 2015), with the parts of Rainbow (Hessel et al., 2018).
 
     y = Σ_{i<k} γ^i r_i + γ^k Q_target(s', a*),   a* = argmax_a Q_target(s', a), or of Q if double
     loss = mean(w head.loss(Q(s, a), y))
+
+w undoes the bias of prioritized replay. The head is what the network says of each action, in N
+outputs: a value, a categorical distribution (C51) or quantiles (QR-DQN).
 
 Unlike in the papers, the two dueling streams share the last hidden layer, and the target network
 has no noise.
 """
 
 import copy
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -30,10 +23,10 @@ from torch import Tensor, nn
 
 from fqi import losses
 from fqi.checks import COUNT, FRACTION, NON_NEGATIVE, POSITIVE, Interval, switch
-from fqi.deep.actions import among, random_actions
+from fqi.deep.actions import among, best_actions, random_actions
 from fqi.deep.agent import Context
 from fqi.deep.agents.optimizing import Parts, descend, load_states, make_optimizer, states_of
-from fqi.deep.bodies import Linear
+from fqi.deep.bodies import Linear, is_network, users_network
 from fqi.deep.replay import (
     N_STEPS,
     PRIORITIZED,
@@ -45,15 +38,18 @@ from fqi.deep.replay import (
     ramp,
 )
 from fqi.deep.settings import NUMBER, as_input
-from fqi.deep.step import Array, Flags, Step
+from fqi.deep.step import Array, Flags, Step, periods_ended
 from fqi.fields import BATCH_SIZES, STEPS, one_of, setting
 from fqi.learning.networks import NoisyLinear
+from fqi.learning.plugins import checked_loss
 from fqi.mdp import MDP
 from fqi.mdp.transitions import END
 from fqi.registry import Entry, Part, Registry
 
 _LOSSES = Registry(
-    "loss", "fqi.losses", {name: Entry(f"fqi.losses:{name}", name) for name in ("mse", "huber")}
+    "loss",
+    "fqi.losses",
+    {name: Entry(f"fqi.losses:{name}", name) for name in ("mse", "huber", "cql")},
 )
 
 _NOISY = "--noisy", lambda settings: settings.noisy
@@ -64,6 +60,8 @@ _C51 = "--head c51", lambda settings: settings.head == "c51"
 
 @dataclass(frozen=True, kw_only=True)
 class DQNSettings(PrioritySettings):
+    """The defaults are those for images. `_SMALL_DEFAULTS` are for anything else."""
+
     double: bool = setting(False, "the online network picks the next action", switch)
     dueling: bool = setting(False, "Q = V + A - mean A", switch)
     noisy: bool = setting(False, "dense layers with learned noise", switch)
@@ -73,7 +71,7 @@ class DQNSettings(PrioritySettings):
     n_steps: int = setting(1, "rewards before the bootstrap", N_STEPS.integer)
     head: str = setting("scalar", "scalar, c51 or quantile", one_of("scalar", "c51", "quantile"))
     loss: Any = as_input(
-        _LOSSES.resolve, setting("mse", "mse, huber or my.py:f", only_with=_SCALAR)
+        _LOSSES.resolve, setting("mse", "mse, huber, cql or my.py:f", only_with=_SCALAR)
     )
     atoms: int = setting(
         51, "atoms or quantiles", Interval(2, 1000).integer, only_with=_DISTRIBUTION
@@ -107,6 +105,297 @@ class DQNSettings(PrioritySettings):
     epsilon_steps: int = setting(100_000, "steps from the one to the other", COUNT.integer)
 
 
+_SMALL_DEFAULTS = {
+    "arch": "128x128",
+    "lr": 1e-3,
+    "batch_size": 64,
+    "warmup_steps": 1000,
+    "target_period_updates": 25,
+    "noisy_sigma": 0.5,
+    "epsilon_start": 1.0,  # also with noise, which is too weak in a small network
+    "epsilon_end": 0.05,
+    "epsilon_steps": 20_000,
+}
+
+
+class DQN:
+    Settings = DQNSettings
+    defaults: ClassVar[dict[str, Any]] = {"num_envs": 4}
+    # These rewards are not clipped, and a clipped gradient would undercount a rare, large one.
+    small_defaults: ClassVar[dict[str, Any]] = _SMALL_DEFAULTS | {"max_grad_norm": 0.0}
+
+    def __init__(self, ctx: Context) -> None:
+        settings: DQNSettings = ctx.settings
+        self._ctx, self.settings = ctx, settings
+        self.head = _make_head(ctx)
+        self.network = QNetwork(ctx, self.head.size).to(ctx.device)
+        self._target = copy.deepcopy(self.network).eval().requires_grad_(False)
+        self._optimizer = make_optimizer(
+            "adam", self.network.parameters(), settings.lr, eps=settings.optimizer_eps
+        )
+        self._parts: Parts = {
+            "network": self.network,
+            "target": self._target,
+            "optimizer": self._optimizer,
+        }
+        self._replay = make_replay(ctx)
+        self._updates = 0
+        self._priority = settings.priority or ("error" if settings.head == "scalar" else "loss")
+        start, end = (0, 0) if settings.noisy else (1, 0.02)
+        self._first_epsilon = start if settings.epsilon_start is None else settings.epsilon_start
+        self._last_epsilon = end if settings.epsilon_end is None else settings.epsilon_end
+
+    def act(
+        self, observations: Array, *, greedy: bool = False, allowed: Flags | None = None
+    ) -> Array:
+        """ε-greedy, on the values with their noise."""
+        if greedy:
+            return best_actions(self.q_values(observations), allowed)
+        ctx, count = self._ctx, len(observations)
+        progress = ctx.env_steps / self.settings.epsilon_steps
+        epsilon = ramp(self._first_epsilon, self._last_epsilon, progress)
+        ctx.record("epsilon", epsilon, n=1)
+        actions = random_actions(ctx.rng, ctx.num_actions, count, allowed)
+        exploit = ctx.rng.random(count) >= epsilon
+        if exploit.any():
+            q = self._q(observations[exploit], noise=True)
+            actions[exploit] = best_actions(q, None if allowed is None else allowed[exploit])
+        return actions
+
+    def learn(self, step: Step) -> None:
+        self._replay.add(step)
+        if isinstance(self.head, Categorical):
+            self.head.support.observe(step)
+        if self._replay.steps < self.settings.warmup_steps or not len(self._replay):
+            return
+        for _ in range(periods_ended(step, self._ctx.env_steps, self.settings.update_period_steps)):
+            self._update()
+
+    def _update(self) -> None:
+        """One gradient step, on one batch from the replay."""
+        ctx, settings, head = self._ctx, self.settings, self.head
+        batch = draw_batch(self._replay, ctx)
+        self.network.set_mode(fitting=True, noise=True)
+
+        target, following = self.targets(batch)
+        outputs = self.network(ctx.tensor(batch.observation))
+        prediction = _of_actions(outputs, ctx.tensor(batch.action))
+        per_sample = head.loss(prediction, target, outputs, batch.allowed)
+        loss = (ctx.tensor(batch.weight) * per_sample).mean()
+        descend(self._optimizer, loss, max_grad_norm=settings.max_grad_norm)
+
+        q = head.q(prediction.detach())
+        if settings.prioritized:
+            priority = per_sample.detach()
+            if self._priority == "error":
+                reward, discount = ctx.tensor(batch.reward), ctx.tensor(batch.discount)
+                priority = q - reward - discount * head.q(following)
+            prioritize(self._replay, batch, priority)
+
+        self._updates += 1
+        if self._updates % settings.target_period_updates == 0:
+            self._target.load_state_dict(self.network.state_dict())
+        ctx.record("loss_total", loss)
+        ctx.record("values", q.mean())
+        ctx.record("updates", self._updates, n=1)
+
+    @torch.no_grad()
+    def targets(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """y, and the target network's outputs at (s', a*), from which it is made. Both (B, N)."""
+        ctx = self._ctx
+        next_observation = ctx.tensor(batch.next_observation)
+        next_outputs = self._target(next_observation)
+        chooser = self.network(next_observation) if self.settings.double else next_outputs
+        next_action = among(self.head.q(chooser), batch.next_allowed).argmax(1)
+        following = _of_actions(next_outputs, next_action)
+        reward, discount = ctx.tensor(batch.reward), ctx.tensor(batch.discount)
+        return self.head.target(following, reward[:, None], discount[:, None]), following
+
+    def compare(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+        """For a figure: the outputs at (s, a), and then the two `targets`."""
+        target, following = self.targets(batch)
+        outputs = self.network(self._ctx.tensor(batch.observation))
+        return _of_actions(outputs, self._ctx.tensor(batch.action)), target, following
+
+    def q_values(self, observations: Array) -> Array:
+        """Without noise, (B, A)."""
+        return self._q(observations, noise=False)
+
+    @torch.no_grad()
+    def _q(self, observations: Array, *, noise: bool) -> Array:
+        self.network.set_mode(fitting=False, noise=noise)
+        return self.head.q(self.network(self._ctx.tensor(observations))).numpy(force=True)
+
+    def get_state(self) -> dict[str, Any]:
+        state = states_of(self._parts) | {"updates": self._updates}
+        if isinstance(self.head, Categorical):  # the range of its atoms may have grown
+            state["atoms"] = self.head.atoms
+        return state
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        load_states(self._parts, state)
+        self._updates = state["updates"]
+        if isinstance(self.head, Categorical):
+            self.head.atoms.copy_(state["atoms"])
+
+
+class C51(DQN):
+    defaults: ClassVar[dict[str, Any]] = DQN.defaults | {"head": "c51", "optimizer_eps": 0.01 / 32}
+    small_defaults: ClassVar[dict[str, Any]] = _SMALL_DEFAULTS
+
+
+class QRDQN(DQN):
+    defaults: ClassVar[dict[str, Any]] = C51.defaults | {"head": "quantile", "lr": 5e-5}
+    small_defaults: ClassVar[dict[str, Any]] = _SMALL_DEFAULTS
+
+
+class Rainbow(DQN):
+    defaults: ClassVar[dict[str, Any]] = C51.defaults | {
+        "double": True,
+        "dueling": True,
+        "noisy": True,
+        "prioritized": True,
+        "n_steps": 3,
+        "optimizer_eps": 0.005 / 32,
+    }
+    small_defaults: ClassVar[dict[str, Any]] = _SMALL_DEFAULTS
+
+
+class QNetwork(nn.Module):
+    """From observations to (B, A, N) outputs. With dueling, Q = V + A - mean A."""
+
+    def __init__(self, ctx: Context, outputs_per_action: int) -> None:
+        super().__init__()
+        settings, arch = ctx.settings, ctx.plan.arch
+        self._dueling, self._outputs_per_action = settings.dueling, outputs_per_action
+        self._mode = True, True
+        streams = ctx.num_actions + 1 if settings.dueling else ctx.num_actions
+        outputs = streams * outputs_per_action
+        linear: Linear = nn.Linear
+        if settings.noisy:
+            linear = partial(NoisyLinear, sigma=settings.noisy_sigma)
+
+        # A user's whole network needs no head, unless that is to bring the noise.
+        if isinstance(arch, Part) and is_network(arch) and not settings.noisy:
+            self.body = users_network(arch, ctx.plan.problem, outputs)
+            self.last: nn.Module = nn.Identity()
+        else:
+            self.body, width = ctx.body(linear)
+            self.last = linear(width, outputs)
+
+    def forward(self, observations: Tensor) -> Tensor:
+        flat: Tensor = self.last(self.body(observations))
+        outputs: Tensor = torch.unflatten(flat, 1, (-1, self._outputs_per_action))
+        if not self._dueling:
+            return outputs
+        value, advantage = outputs[:, :1], outputs[:, 1:]
+        return value + advantage - advantage.mean(1, keepdim=True)
+
+    def set_mode(self, *, fitting: bool, noise: bool) -> None:
+        """Exploring needs the noise, but not what a user's layers do in training, as dropout."""
+        if self._mode != (fitting, noise):
+            self._mode = fitting, noise
+            for module in self.train(fitting).modules():
+                if isinstance(module, NoisyLinear):
+                    module.train(noise)
+
+
+def _of_actions(outputs: Tensor, action: Tensor) -> Tensor:
+    """From (B, A, N) to (B, N)."""
+    return outputs[torch.arange(len(action), device=action.device), action]
+
+
+class Head(Protocol):
+    """What a Q-network says of each action, in `size` outputs, and how that is learned."""
+
+    size: int
+
+    def q(self, outputs: Tensor) -> Tensor:
+        """The mean return: (..., N) to (...)."""
+
+    def target(self, following: Tensor, reward: Tensor, discount: Tensor) -> Tensor:
+        """(B, N), from the outputs at (s', a*), (B, N), and a reward and a discount, (B, 1)."""
+
+    def loss(
+        self, prediction: Tensor, target: Tensor, outputs: Tensor, allowed: Flags | None
+    ) -> Tensor:
+        """(B,), from two of (B, N). `outputs` are those of every action, (B, A, N)."""
+
+
+def _make_head(ctx: Context) -> Head:
+    settings = ctx.settings
+    if settings.head == "scalar":
+        return Scalar(ctx.plan.inputs["loss"], ctx.num_actions)
+    if settings.head == "quantile":
+        return Quantiles(settings.atoms)
+    return Categorical(Support(ctx))
+
+
+class Scalar:
+    """Q itself, with y = r + γ Q'. The loss is any that `fqi sweep` takes."""
+
+    size = 1
+
+    def __init__(self, loss: Part, num_actions: int) -> None:
+        self._loss = checked_loss(copy.deepcopy(loss.build()))  # an instance may serve other runs
+        q = torch.zeros(2, num_actions, requires_grad=True)
+        try:
+            self._loss(q[:, 0], torch.zeros(2), q)
+        except Exception as error:
+            raise loss.failure(error) from error
+
+    def q(self, outputs: Tensor) -> Tensor:
+        return outputs[..., 0]
+
+    def target(self, following: Tensor, reward: Tensor, discount: Tensor) -> Tensor:
+        return reward + discount * following
+
+    def loss(
+        self, prediction: Tensor, target: Tensor, outputs: Tensor, allowed: Flags | None
+    ) -> Tensor:
+        q = among(self.q(outputs), allowed, otherwise=-math.inf)
+        return self._loss(self.q(prediction), self.q(target), q)
+
+
+class Quantiles:
+    """QR-DQN (Dabney et al., 2018): equally likely values θ, and the targets r + γ θ'."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+
+    def q(self, outputs: Tensor) -> Tensor:
+        return outputs.mean(-1)
+
+    def target(self, following: Tensor, reward: Tensor, discount: Tensor) -> Tensor:
+        return reward + discount * following
+
+    def loss(
+        self, prediction: Tensor, target: Tensor, outputs: Tensor, allowed: Flags | None
+    ) -> Tensor:
+        return losses.quantile_huber(prediction, target)
+
+
+class Categorical:
+    """C51 (Bellemare et al., 2017): logits over atoms z, and the target r + γ z."""
+
+    def __init__(self, support: "Support") -> None:
+        self.support = support
+        self.atoms = support.atoms
+        self.size = len(support.atoms)
+
+    def q(self, outputs: Tensor) -> Tensor:
+        return outputs.softmax(-1) @ self.atoms
+
+    def target(self, following: Tensor, reward: Tensor, discount: Tensor) -> Tensor:
+        moved = reward + discount * self.atoms
+        return losses.categorical_projection(following.softmax(-1), moved, atoms=self.atoms)
+
+    def loss(
+        self, prediction: Tensor, target: Tensor, outputs: Tensor, allowed: Flags | None
+    ) -> Tensor:
+        return losses.cross_entropy(prediction, target)
+
+
 _ATARI_RANGE = -10.0, 10.0  # for clipped rewards
 _MARGIN = 0.1  # of the range's width, at each end
 _LEAST_RANGE = -1e-20, 1e-20  # until a reward is seen, as that may be of any size
@@ -114,7 +403,11 @@ _LONGEST_EPISODE = 1000  # steps, after which an episode counts as cut off
 
 
 class Support:
-    """Evenly spaced `atoms`, which `observe` moves in place. An end that a setting gives stays."""
+    """C51's evenly spaced `atoms`, which must hold the returns: a target beyond them is clipped.
+
+    On an MDP their range is known from the rewards and the discount. Elsewhere `observe` widens
+    it, in place, with the returns seen. An end that a setting gives stays.
+    """
 
     def __init__(self, ctx: Context) -> None:
         settings = ctx.settings
@@ -137,7 +430,8 @@ class Support:
         for env, rewards in enumerate(self._rewards):
             rewards.append(float(step.reward[env]))
             if step.terminated[env] or step.truncated[env] or len(rewards) == _LONGEST_EPISODE:
-                self._hold(*seen_returns(rewards, self._discount, cut=not step.terminated[env]))
+                least, most = seen_returns(rewards, self._discount, cut=not step.terminated[env])
+                self._hold(least, most)
                 rewards.clear()
 
     def _hold(self, least: float, most: float) -> None:
@@ -210,248 +504,3 @@ def _with_margins(low: float, high: float) -> tuple[float, float]:
         return _LEAST_RANGE
     margin = _MARGIN * (high - low)
     return low - margin, high + margin
-
-
-class Head(Protocol):
-    size: int
-
-    def q(self, outputs: Tensor) -> Tensor:
-        """The mean return: (..., N) to (...)."""
-
-    def target(self, following: Tensor, reward: Tensor, discount: Tensor) -> Tensor: ...
-
-    def loss(self, outputs: Tensor, target: Tensor) -> Tensor:
-        """(B,), from two of (B, N)."""
-
-
-class Scalar:
-    """Q itself, with y = r + γ Q'."""
-
-    size = 1
-
-    def __init__(self, loss: Part) -> None:
-        self._loss = copy.deepcopy(loss.build())  # an instance may serve other runs too
-        try:
-            prediction = torch.zeros(2, requires_grad=True)
-            losses.checked_per_sample(self._loss(prediction, torch.zeros(2)), prediction)
-        except Exception as error:
-            raise loss.failure(error) from error
-
-    def q(self, outputs: Tensor) -> Tensor:
-        return outputs[..., 0]
-
-    def target(self, following: Tensor, reward: Tensor, discount: Tensor) -> Tensor:
-        return reward + discount * following
-
-    def loss(self, outputs: Tensor, target: Tensor) -> Tensor:
-        return self._loss(outputs[:, 0], target[:, 0])  # type: ignore[no-any-return]
-
-
-class Categorical:
-    """C51 (Bellemare et al., 2017): logits over atoms z, and the target r + γ z."""
-
-    def __init__(self, support: Support) -> None:
-        self.support, self.atoms, self.size = support, support.atoms, len(support.atoms)
-
-    def q(self, outputs: Tensor) -> Tensor:
-        return outputs.softmax(-1) @ self.atoms
-
-    def target(self, following: Tensor, reward: Tensor, discount: Tensor) -> Tensor:
-        moved = reward + discount * self.atoms
-        return losses.categorical_projection(following.softmax(-1), moved, atoms=self.atoms)
-
-    def loss(self, outputs: Tensor, target: Tensor) -> Tensor:
-        return losses.cross_entropy(outputs, target)
-
-
-class Quantiles:
-    """QR-DQN (Dabney et al., 2018): equally likely values θ, and the targets r + γ θ'."""
-
-    def __init__(self, size: int) -> None:
-        self.size = size
-
-    def q(self, outputs: Tensor) -> Tensor:
-        return outputs.mean(-1)
-
-    def target(self, following: Tensor, reward: Tensor, discount: Tensor) -> Tensor:
-        return reward + discount * following
-
-    def loss(self, outputs: Tensor, target: Tensor) -> Tensor:
-        return losses.quantile_huber(outputs, target)
-
-
-_SMALL_DEFAULTS = {
-    "arch": "128x128",
-    "lr": 1e-3,
-    "batch_size": 64,
-    "warmup_steps": 1000,
-    "target_period_updates": 25,
-    "noisy_sigma": 0.5,
-    "epsilon_start": 1.0,  # also with noise, which is too weak in a small network
-    "epsilon_end": 0.05,
-    "epsilon_steps": 20_000,
-}
-
-
-class QNetwork(nn.Module):
-    """From observations to (B, A, N) outputs."""
-
-    def __init__(self, ctx: Context, outputs: int) -> None:
-        super().__init__()
-        linear: Linear = nn.Linear
-        if ctx.settings.noisy:
-            linear = partial(NoisyLinear, sigma=ctx.settings.noisy_sigma)
-        self._dueling, self._outputs = ctx.settings.dueling, outputs
-        self.body, width = ctx.body(linear)
-        self.last = linear(width, (ctx.num_actions + self._dueling) * outputs)
-        self._mode = True, True
-
-    def set_mode(self, *, fitting: bool, noise: bool) -> None:
-        """Exploring needs the noise, but not what a user's layers do in training, as dropout."""
-        if self._mode != (fitting, noise):
-            self._mode = fitting, noise
-            for module in self.train(fitting).modules():
-                if isinstance(module, NoisyLinear):
-                    module.train(noise)
-
-    def forward(self, observations: Tensor) -> Tensor:
-        outputs: Tensor = self.last(self.body(observations)).unflatten(1, (-1, self._outputs))
-        if not self._dueling:
-            return outputs
-        value, advantage = outputs[:, :1], outputs[:, 1:]
-        return value + advantage - advantage.mean(1, keepdim=True)
-
-
-class DQN:
-    Settings = DQNSettings
-    defaults: ClassVar[dict[str, Any]] = {"num_envs": 4}
-    # These rewards are not clipped, and a clipped gradient would undercount a rare, large one.
-    small_defaults: ClassVar[dict[str, Any]] = _SMALL_DEFAULTS | {"max_grad_norm": 0.0}
-
-    def __init__(self, ctx: Context) -> None:
-        self._ctx, settings = ctx, ctx.settings
-        self.settings: DQNSettings = settings
-        self.head = _make_head(ctx)
-        self.network = QNetwork(ctx, self.head.size).to(ctx.device)
-        self._target = copy.deepcopy(self.network).eval().requires_grad_(False)
-        self._optimizer = make_optimizer(
-            "adam", self.network.parameters(), settings.lr, eps=settings.optimizer_eps
-        )
-        self._parts: Parts = {
-            "network": self.network,
-            "target": self._target,
-            "optimizer": self._optimizer,
-        }
-        self._replay = make_replay(ctx)
-        self._updates = 0
-        self._priority = settings.priority or ("error" if settings.head == "scalar" else "loss")
-        start, end = (0, 0) if settings.noisy else (1, 0.02)
-        self._first_epsilon = start if settings.epsilon_start is None else settings.epsilon_start
-        self._last_epsilon = end if settings.epsilon_end is None else settings.epsilon_end
-
-    def act(
-        self, observations: Array, *, greedy: bool = False, allowed: Flags | None = None
-    ) -> Array:
-        if greedy:
-            return among(self.q_values(observations), allowed).argmax(axis=1)  # type: ignore[no-any-return]
-        ctx, settings, count = self._ctx, self.settings, len(observations)
-        epsilon = ramp(
-            self._first_epsilon, self._last_epsilon, ctx.env_steps / settings.epsilon_steps
-        )
-        ctx.record("epsilon", epsilon, n=1)
-        actions = random_actions(ctx.rng, ctx.num_actions, count, allowed)
-        if (exploit := ctx.rng.random(count) >= epsilon).any():
-            q = self._q(observations[exploit], noise=True)
-            actions[exploit] = among(q, None if allowed is None else allowed[exploit]).argmax(1)
-        return actions
-
-    def q_values(self, observations: Array) -> Array:
-        """Without noise, (B, A)."""
-        return self._q(observations, noise=False)
-
-    def learn(self, step: Step) -> None:
-        self._replay.add(step)
-        if isinstance(self.head, Categorical):
-            self.head.support.observe(step)
-        if self._replay.steps < self.settings.warmup_steps or not len(self._replay):
-            return
-        now, period = self._ctx.env_steps, self.settings.update_period_steps
-        for _ in range((now - len(step.action)) // period, now // period):
-            self._update()
-
-    def get_state(self) -> dict[str, Any]:
-        state = states_of(self._parts) | {"updates": self._updates}
-        return state | ({"atoms": self.head.atoms} if isinstance(self.head, Categorical) else {})
-
-    def set_state(self, state: Mapping[str, Any]) -> None:
-        load_states(self._parts, state)
-        self._updates = state["updates"]
-        if isinstance(self.head, Categorical):  # their range may have grown
-            self.head.atoms.copy_(state["atoms"])
-
-    def compare(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
-        """The outputs at (s, a), their target, and the target network's at (s', a*): all (B, N)."""
-        observation, action, reward, discount, next_observation = map(self._ctx.tensor, batch[:5])
-        rows = torch.arange(len(action), device=action.device)
-        with torch.no_grad():
-            following = self._target(next_observation)
-            chooser = self.network(next_observation) if self.settings.double else following
-            following = following[rows, among(self.head.q(chooser), batch.next_allowed).argmax(1)]
-            target = self.head.target(following, reward[:, None], discount[:, None])
-        return self.network(observation)[rows, action], target, following
-
-    def _update(self) -> None:
-        ctx, settings = self._ctx, self.settings
-        batch = draw_batch(self._replay, ctx)
-        self.network.set_mode(fitting=True, noise=True)
-        outputs, target, following = self.compare(batch)
-        per_sample = self.head.loss(outputs, target)
-        loss = (ctx.tensor(batch.weight) * per_sample).mean()
-        descend(self._optimizer, loss, max_grad_norm=settings.max_grad_norm)
-
-        q = self.head.q(outputs.detach())
-        if settings.prioritized:
-            priority = per_sample.detach()
-            if self._priority == "error":
-                reward, discount = ctx.tensor(batch.reward), ctx.tensor(batch.discount)
-                priority = q - reward - discount * self.head.q(following)
-            prioritize(self._replay, batch, priority)
-        self._updates += 1
-        if self._updates % settings.target_period_updates == 0:
-            self._target.load_state_dict(self.network.state_dict())
-        ctx.record("loss_total", loss)
-        ctx.record("values", q.mean())
-        ctx.record("updates", self._updates, n=1)
-
-    @torch.no_grad()
-    def _q(self, observations: Array, *, noise: bool) -> Array:
-        self.network.set_mode(fitting=False, noise=noise)
-        return self.head.q(self.network(self._ctx.tensor(observations))).numpy(force=True)
-
-
-class C51(DQN):
-    defaults: ClassVar[dict[str, Any]] = DQN.defaults | {"head": "c51", "optimizer_eps": 0.01 / 32}
-    small_defaults: ClassVar[dict[str, Any]] = _SMALL_DEFAULTS
-
-
-class QRDQN(DQN):
-    defaults: ClassVar[dict[str, Any]] = C51.defaults | {"head": "quantile", "lr": 5e-5}
-    small_defaults: ClassVar[dict[str, Any]] = _SMALL_DEFAULTS
-
-
-class Rainbow(DQN):
-    defaults: ClassVar[dict[str, Any]] = C51.defaults | {
-        **dict.fromkeys(("double", "dueling", "noisy", "prioritized"), True),
-        "n_steps": 3,
-        "optimizer_eps": 0.005 / 32,
-    }
-    small_defaults: ClassVar[dict[str, Any]] = _SMALL_DEFAULTS
-
-
-def _make_head(ctx: Context) -> Head:
-    settings = ctx.settings
-    if settings.head == "scalar":
-        return Scalar(ctx.plan.inputs["loss"])
-    if settings.head == "quantile":
-        return Quantiles(settings.atoms)
-    return Categorical(Support(ctx))
