@@ -11,11 +11,9 @@ from quantecon.markov import DiscreteDP
 
 import fqi
 from benchmarks.torch_peer import ScipyMDP, TorchLearner, csr_matrix
-from fqi.fitted.architecture import parse_architecture
+from fqi.fitted.loop import execute
 from fqi.fitted.plan import make_plan
-from fqi.fitted.projectors import Monitor, batch_of_tables
-from fqi.fitted.projectors.fused import FusedProjector
-from fqi.fitted.running import execute
+from fqi.fitted.projectors import FusedProjector, Monitor, batch_of_tables, parse_architecture
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 import fqi
-from fqi.fitted.architecture import Parameters
+from fqi.fitted.projectors import Parameters
 from fqi.mdp.record import transition_matrix
 
 ENT_WT, LR, REFRESH_STEPS = 0.1, 5e-3, 5

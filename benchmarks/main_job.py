@@ -16,9 +16,9 @@ from numpy.testing import assert_allclose
 
 import fqi
 from benchmarks import jax_peer, timing, torch_peer
+from fqi.fitted.learner import random_stream
+from fqi.fitted.loop import execute
 from fqi.fitted.plan import make_plan
-from fqi.fitted.randomness import random_stream
-from fqi.fitted.running import execute
 from fqi.logger import Row
 
 PEERS = {"PyTorch + SciPy": torch_peer, "JAX": jax_peer}

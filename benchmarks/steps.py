@@ -20,9 +20,7 @@ from numpy.testing import assert_allclose
 import fqi
 from benchmarks import jax_peer, timing
 from fqi import _core
-from fqi.fitted.architecture import Architecture, Parameters
-from fqi.fitted.projectors import Monitor, batch_of_tables
-from fqi.fitted.projectors.fused import FusedProjector
+from fqi.fitted.projectors import Architecture, FusedProjector, Monitor, Parameters, batch_of_tables
 
 ENVS, WIDTHS = ("grid16randomobs", "grid64randomobs"), (4, 8, 16, 32, 64, 128, 256)
 

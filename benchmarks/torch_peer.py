@@ -12,7 +12,7 @@ import torch
 from scipy import sparse
 
 import fqi
-from fqi.fitted.architecture import Parameters
+from fqi.fitted.projectors import Parameters
 from fqi.learning.networks import relu_network
 from fqi.mdp import Table
 

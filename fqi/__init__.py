@@ -19,8 +19,7 @@ from fqi.dp import (
     visitation,
 )
 from fqi.envs import load_mdp
-from fqi.fitted import Context, Settings, run
-from fqi.fitted.running import Result
+from fqi.fitted import Context, Result, Settings, Trajectories, run
 from fqi.logger import Logger
 from fqi.mdp import MDP
 from fqi.mdp.samples import Samples
@@ -39,6 +38,7 @@ __all__ = [
     "Schedule",
     "Settings",
     "Solution",
+    "Trajectories",
     "analysis",
     "backup",
     "deep",

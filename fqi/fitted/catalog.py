@@ -65,18 +65,18 @@ SCHEMES = Registry(
             every=5,
         ),
         "discor": _entry(
-            "discor:DisCor",
+            "learned_weights:DisCor",
             "less weight where the target has accumulated error",
             "model",
             revision=2,
         ),
         "discor_learned": _entry(
-            "discor:LearnedDisCor", "the same, with a network for that error", revision=2
+            "learned_weights:LearnedDisCor", "the same, with a network for that error", revision=2
         ),
         "discor_oracle": _entry(
-            "discor:OracleDisCor", "the same, with |Q - Q*|", "oracle", revision=2
+            "learned_weights:OracleDisCor", "the same, with |Q - Q*|", "oracle", revision=2
         ),
-        "afm": _entry("afm:FeatureMatching", "adversarial feature matching", every=5),
+        "afm": _entry("learned_weights:FeatureMatching", "adversarial feature matching", every=5),
     },
 )
 
@@ -87,12 +87,10 @@ DATA = Registry(
     "data",
     "fqi.data",
     {
-        "exact": _entry("sources:exact", "the expected target on every pair", "model", "exact"),
-        "sampled": _entry("sources:Sampled", "new samples in each iteration", *_SAMPLING),
-        "replay": _entry("sources:Replay", "minibatches from a buffer of those", *DATA_SETTINGS),
-        "offline": _entry(
-            "sources:Offline", "one fixed set: offline(recipe='mixture', steps=10000)"
-        ),
+        "exact": _entry("data:exact", "the expected target on every pair", "model", "exact"),
+        "sampled": _entry("data:Sampled", "new samples in each iteration", *_SAMPLING),
+        "replay": _entry("data:Replay", "minibatches from a buffer of those", *DATA_SETTINGS),
+        "offline": _entry("data:Offline", "one fixed set: offline(recipe='mixture', steps=10000)"),
     },
 )
 
@@ -139,7 +137,7 @@ DIAGNOSTICS = Registry(
     "diagnostic",
     "fqi.diagnostics",
     {
-        "effective_rank": _entry("measures:effective_rank", "of the last hidden layer"),
-        "policy_churn": _entry("measures:policy_churn", "share of greedy actions that changed"),
+        "effective_rank": _entry("diagnostics:effective_rank", "of the last hidden layer"),
+        "policy_churn": _entry("diagnostics:policy_churn", "share of greedy actions that changed"),
     },
 )

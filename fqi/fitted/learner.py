@@ -1,54 +1,64 @@
 """The networks of a run, as one: Q is their mean. Only operators like double Q ask for several."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cached_property
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from fqi import _core
 from fqi.checks import read_only
-from fqi.fitted.parts import Parts
 from fqi.fitted.plan import Plan
-from fqi.fitted.projectors import Projector, make_projector
-from fqi.fitted.randomness import random_stream
+from fqi.fitted.projectors import (
+    FusedProjector,
+    LeastSquaresProjector,
+    Monitor,
+    Parameters,
+    Projector,
+    batch_of_tables,
+    scaled,
+)
 from fqi.mdp import Table
+
+# A stream's place here seeds it, so new ones go at the end.
+_STREAMS = (
+    *("network", "data", "wscheme", "best_fit", "minibatches"),
+    *("operator", "loss", "stop", "diagnostic"),
+)
+_BEST_FIT_STEPS, _BEST_FIT_LR, _BEST_FIT_ROUNDS = 10_000, 5e-3, 30
 
 
 class Learner:
-    """Outputs are read-only, 0 at forbidden pairs, and kept until `changed` is called."""
+    """The estimators' outputs as of the last `evaluate`: read-only, and 0 at forbidden pairs."""
+
+    tables: list[Table]  # each estimator's output, clipped to ±max_q
+    q: Table  # their mean
+    size: float  # max|Q| before clipping, which is not finite if any of Q is not
 
     def __init__(self, plan: Plan, estimators: Sequence[Projector]) -> None:
         self.estimators = estimators
-        self._allowed, self._max_q = plan.mdp.allowed, plan.max_q
+        self._allowed, self._max_q = plan.mdp.allowed.view(np.uint8), plan.max_q
+        self.evaluate()
 
-    @cached_property
-    def tables(self) -> list[Table]:
-        """Each estimator's output, clipped to ±max_q."""
-        return [read_only(q.clip(-self._max_q, self._max_q)) for q in self._outputs]
+    def evaluate(self) -> None:
+        """Call this whenever the parameters have changed."""
+        self.tables, self.size, self._hidden = [], 0.0, None
+        for estimator in self.estimators:
+            table = estimator.q()
+            size = _core.tables.clip(table, self._allowed, self._max_q)
+            self.size = max(self.size, size) if math.isfinite(size) else math.inf
+            self.tables.append(read_only(table))
+        self.q = mean_table(self.tables)
 
-    @cached_property
-    def q(self) -> Table:
-        return mean_table(self.tables)
-
-    @cached_property
-    def size(self) -> float:
-        """max|Q| before clipping, which is not finite if any of Q is not."""
-        return float(np.abs(self._outputs).max())
-
-    @cached_property
+    @property
     def hidden(self) -> Any:
-        """Of the first estimator."""
-        hidden = self.estimators[0].hidden()
-        return read_only(hidden) if isinstance(hidden, np.ndarray) else hidden
-
-    def changed(self) -> None:
-        for name in ("tables", "q", "size", "hidden", "_outputs"):
-            vars(self).pop(name, None)
-
-    @cached_property
-    def _outputs(self) -> list[Table]:
-        return [np.where(self._allowed, estimator.q(), 0) for estimator in self.estimators]
+        """The first estimator's last hidden layer."""
+        if self._hidden is None:
+            hidden = self.estimators[0].hidden()
+            self._hidden = read_only(hidden) if isinstance(hidden, np.ndarray) else hidden
+        return self._hidden
 
 
 def mean_table(tables: Sequence[Table]) -> Table:
@@ -56,13 +66,96 @@ def mean_table(tables: Sequence[Table]) -> Table:
     return read_only(tables[0] if len(tables) == 1 else np.mean(tables, axis=0))
 
 
+def random_stream(seed: int, purpose: str) -> np.random.Generator:
+    """A run's generator for one purpose. What one part draws never moves another."""
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(_STREAMS.index(purpose),)))
+
+
 @contextmanager
-def make_learner(plan: Plan, parts: Parts) -> Iterator[Learner]:
-    """Fresh networks. The first is the same whatever the operator."""
-    rng, count = random_stream(plan.settings.seed, "network"), parts.operator.options["estimators"]
+def make_learner(plan: Plan, count: int, loss: Callable[..., Any] | None) -> Iterator[Learner]:
+    """`count` fresh networks, of which the first is the same whatever their number."""
+    rng = random_stream(plan.settings.seed, "network")
     made: list[Projector] = []
     with ExitStack() as stack:
         for _ in range(count):
             first = made[0].parameters() if made and plan.arch.module else None
-            made.append(stack.enter_context(make_projector(plan, rng, parts.loss, unlike=first)))
+            made.append(stack.enter_context(_make_projector(plan, rng, loss, unlike=first)))
         yield Learner(plan, made)
+
+
+@contextmanager
+def _make_projector(
+    plan: Plan,
+    rng: np.random.Generator,
+    loss: Callable[..., Any] | None = None,
+    *,
+    unlike: Parameters | None = None,
+) -> Iterator[Projector]:
+    """Torch is imported only if it is the backend. Without a `loss`, it is the squared error.
+
+    A user's module never starts from the parameters `unlike`, which are another estimator's.
+    """
+    mdp, arch, scale = plan.mdp, plan.arch, plan.value_scale
+    optimizer, lr = plan.settings.optimizer, plan.settings.lr
+    if plan.backend == "numpy":
+        yield scaled(LeastSquaresProjector(mdp, arch, rng), scale)
+    elif plan.backend == "fused":
+        fused = FusedProjector(mdp, arch, rng, optimizer=optimizer, lr=lr, threads=plan.threads)
+        yield scaled(fused, scale)
+    else:
+        from fqi.fitted.torch_projector import TorchProjector, in_network_units
+        from fqi.learning.devices import using_threads
+
+        per_sample = None if loss is None else in_network_units(loss, plan.loss, scale)
+        with using_threads(1):
+            reference = TorchProjector(
+                mdp,
+                arch,
+                rng,
+                optimizer=optimizer,
+                lr=lr,
+                device=plan.settings.device,
+                loss=per_sample,
+            )
+            if unlike is not None:
+                reference.move_away_from(unlike)
+            yield scaled(reference, scale)
+
+
+def project_q_star(plan: Plan, q_star: Table) -> Table:
+    """ΠQ*: about the closest that the run's architecture can come to Q*.
+
+    A separate network is fitted with each state weighted by its current summed absolute error. That
+    approximates an L3 fit, so its max error only bounds the best possible from above. It takes Adam
+    steps on the squared error whatever the run does, but solves for a table or a linear map.
+    """
+    allowed, rng = plan.mdp.allowed, random_stream(plan.settings.seed, "best_fit")
+    if plan.arch.is_linear:
+        return _reweighted_least_squares(plan, q_star, rng)
+    with_adam = replace(plan, settings=replace(plan.settings, optimizer="adam", lr=_BEST_FIT_LR))
+    best, least_cost = np.zeros_like(q_star), np.inf
+    with _make_projector(with_adam, rng) as projector:
+        for step in range(_BEST_FIT_STEPS + 1):
+            q = np.where(allowed, projector.q(), 0)
+            error = np.abs(q - q_star)
+            cost = (error**3).sum()
+            if cost < least_cost:  # Adam's last iterate may be on a spike
+                best, least_cost = q, cost
+            if step == _BEST_FIT_STEPS or not cost > 0:
+                break
+            weights = error.sum(axis=1, keepdims=True) * allowed
+            projector.fit(batch_of_tables(q_star, weights / weights.sum()), 1, Monitor())
+    return best
+
+
+def _reweighted_least_squares(plan: Plan, q_star: Table, rng: np.random.Generator) -> Table:
+    """The fixed point of the same weighting. Half steps keep the iteration from oscillating."""
+    allowed = plan.mdp.allowed
+    projector = scaled(LeastSquaresProjector(plan.mdp, plan.arch, rng), plan.value_scale)
+    projector.fit(batch_of_tables(q_star, allowed.astype(np.float64)), 1, Monitor())
+    q = projector.q() * allowed
+    for _ in range(_BEST_FIT_ROUNDS):
+        weights = np.abs(q - q_star).sum(axis=1, keepdims=True) * allowed
+        projector.fit(batch_of_tables(q_star, weights), 1, Monitor())
+        q = (q + projector.q() * allowed) / 2
+    return q

@@ -1,73 +1,163 @@
 """Fitted Q-iteration. Each iteration makes a target, and projects it onto the network:
 
-Y ← the operator's backup of Q
-θ ← argmin Σ w loss(Q_θ(s,a), y), over the data and until the stopping rule ends it
+    Y ← the operator's backup of Q
+    θ ← argmin Σ w loss(Q_θ(s,a), y), over the data and until the stopping rule ends it
+
+`iterate` is the whole algorithm. It owns the run's State, of which the parts see a Context.
 """
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from fqi.fitted.context import Context
-from fqi.fitted.feed import Data
-from fqi.fitted.learner import mean_table
+from fqi.fitted.data import add_returns, draw, draw_minibatches
+from fqi.fitted.diagnostics import Diagnostics
+from fqi.fitted.learner import make_learner, mean_table
+from fqi.fitted.operators import back_up
 from fqi.fitted.parts import Parts
-from fqi.fitted.projection import Projection
-from fqi.fitted.targets import make_targets
+from fqi.fitted.plan import Plan, make_plan
+from fqi.fitted.projectors import Batch, Monitor
+from fqi.fitted.result import Result, snapshot
+from fqi.fitted.settings import Settings
+from fqi.fitted.state import State
+from fqi.fitted.stopping import should_stop, start_projection, steps_until_pause
+from fqi.fitted.weighting import ask_scheme, weigh
+from fqi.logger import Logger, Row
 from fqi.mdp import Table
-
-_DIVERGENCE_FACTOR = 10
-
-
-@dataclass(frozen=True)
-class Record:
-    """What one iteration did. If Q stopped being finite, `q` is nan throughout."""
-
-    q: Table
-    reference: Table  # Q*, unless the operator aims elsewhere
-    target: Table
-    data: Data  # the projection's last, like its weights
-    first_weights: Table
-    weights: Table
-    squared_error: float  # on the data
-    diverged: bool
-
-    @property
-    def sampled_target(self) -> Table:
-        return self.data.sampled_target(self.target)
+from fqi.system import thread_count
 
 
-def iterate(ctx: Context, parts: Parts) -> Iterator[Record]:
-    """Run the iterations. Only a Q that is not finite ends them early."""
-    projection, learner = Projection(ctx, parts), ctx._learner
-    limit = _DIVERGENCE_FACTOR * max(np.abs(ctx.q_star).max(), learner.size)
-    diverged = False
-    for iteration in range(ctx.settings.iterations):
-        ctx.iteration, ctx.fit_step = iteration, 0
-        ctx.previous_q, ctx.previous_weights = ctx.q, ctx.weights
-        ctx.logger.record_tabular("step", iteration)
-        with ctx.logger.timer("compute_backup"):
-            targets = make_targets(ctx, parts.operator)
-            ctx.target = mean_table([target.table for target in targets])
-        with ctx.logger.timer("pre_project"):
-            projection.prepare(targets)
-            first_weights = ctx.weights
-        with ctx.logger.timer("project"):
-            projection.run()
-        fitted = ctx.target, projection.data, first_weights, ctx.weights
-        if not math.isfinite(learner.size):
-            yield Record(np.full_like(ctx.q, np.nan), ctx.q_star, *fitted, math.nan, diverged=True)
+def iterate(state: State, parts: Parts) -> Iterator[Row]:
+    """Run the iterations, and yield their rows. Only a Q that is not finite ends them early."""
+    diagnostics, timer = Diagnostics(state, parts), state.logger.timer
+    for iteration in range(state.settings.iterations):
+        start = time.perf_counter()
+        state.begin_iteration(iteration)
+
+        with timer("compute_backup"):
+            targets = back_up(state, parts.operator)
+            state.target = mean_table([target.table for target in targets])
+
+        with timer("pre_project"):
+            state.data = add_returns(state, draw(state, parts.data), targets)
+            answer = ask_scheme(state, parts.scheme)
+            state.weights = first_weights = weigh(state, parts.scheme, answer)
+
+        with timer("project"):
+            monitors = start_projection(state, parts.stop)
+            while True:
+                _take_steps(state, parts, monitors)
+                if should_stop(state, parts.stop, monitors):
+                    break
+                new_data = parts.data.is_due(state.fit_step)
+                if new_data:
+                    state.data = add_returns(state, draw(state, parts.data), targets)
+                # An answer with a weight for each row goes with its rows.
+                new_answer = parts.scheme.is_due(state.fit_step) or (new_data and answer.ndim == 1)
+                if new_answer:
+                    answer = ask_scheme(state, parts.scheme)
+                if new_data or new_answer:
+                    state.weights = weigh(state, parts.scheme, answer)
+            state.go_back_to_kept_step()
+
+        yield diagnostics.log_row(first_weights, start)
+        if not math.isfinite(state.learner.size):
             return
-        reference = ctx._reference()
-        # An operator that aims elsewhere may do so at a far larger Q, which is no divergence.
-        size = (
-            learner.size
-            if reference is ctx.q_star
-            else np.abs(ctx.q - reference + ctx.q_star).max()
-        )
-        diverged = diverged or bool(size > limit)
-        for slot in parts.all():
-            slot.hook("after_projection", ctx)
-        yield Record(ctx.q, reference, *fitted, projection.squared_error(), diverged)
+
+
+def _take_steps(state: State, parts: Parts, monitors: list[Monitor]) -> None:
+    """Fit each estimator until some part is due, or until its loss has settled."""
+    data, steps = state.data, steps_until_pause(state, parts)
+    for i, monitor in enumerate(monitors):
+        if monitor.stopped:
+            continue
+        weight, draws = state.weights.masses[i], None
+        if parts.uses_minibatches:
+            weight, draws = draw_minibatches(state, i, steps)
+        batch = Batch(data.batch.state, data.batch.action, data.targets[i], weight)
+        state.learner.estimators[i].fit(batch, steps, monitor, draws)
+    state.learner.evaluate()
+    state.fit_step = max([monitor.steps for monitor in monitors])
+    mean_loss = sum([monitor.loss for monitor in monitors]) / len(monitors)
+    state.loss = mean_loss * state.plan.value_scale**2
+
+
+def run(settings: Settings, *, logger: Logger | None = None, threads: int | None = None) -> Result:
+    """Run fitted Q-iteration once.
+
+    Args:
+        settings: What to run.
+        logger: Where the rows go. Without one, nothing is written or printed.
+        threads: The most that a large fused run uses; by default one per core. Their number
+            changes no bit of the result.
+
+    Returns:
+        The log, the last Q and the network.
+
+    Example:
+        ```python
+        result = fqi.run(fqi.Settings(env="cliffwalk", wscheme="pi", iterations=20))
+        result.progress.returns_normalized.plot()
+        ```
+    """
+    if not isinstance(settings, Settings):
+        raise TypeError(f"run takes fqi.Settings(...), not {type(settings).__name__}")
+    threads = thread_count(threads)
+    plan = replace(make_plan(settings), threads=threads)
+    kept: defaultdict[str, list[Any]] = defaultdict(list)
+
+    def keep(step: int, tables: dict[str, Table]) -> None:
+        kept["step"].append(step)
+        for name, table in tables.items():
+            kept[name].append(table)
+
+    result = execute(plan, logger or Logger(), on_snapshot=keep)
+    return replace(result, snapshots={name: np.array(kept.pop(name)) for name in list(kept)})
+
+
+def execute(
+    plan: Plan,
+    logger: Logger,
+    on_row: Callable[[Row], None] | None = None,
+    on_snapshot: Callable[[int, dict[str, Table]], None] | None = None,
+) -> Result:
+    """Run a plan, and pass on each row and each snapshot as it comes."""
+    period, rows = plan.settings.snapshot_every, []
+    with _started(plan, logger) as (state, parts):
+        for row in iterate(state, parts):
+            rows.append(row)
+            if on_row:
+                on_row(row)
+            if on_snapshot and period and state.iteration % period == 0:
+                on_snapshot(state.iteration, snapshot(state))
+    return Result._of_run(state, parts, rows)
+
+
+def check_parts(plan: Plan) -> None:
+    """Refuse what only building can check: a part's arguments, and a user's module.
+
+    That happens on the CPU, since the run may be meant for another machine.
+    """
+    parts = Parts(plan)
+    if parts.loss and plan.loss.is_builtin:  # it checks its arguments when it is called
+        from fqi.fitted.torch_projector import try_loss
+
+        try_loss(parts.loss.instance, parts.loss.part)
+    if plan.arch.module:
+        with _started(replace(plan, settings=replace(plan.settings, device="cpu")), Logger()):
+            pass
+
+
+@contextmanager
+def _started(plan: Plan, logger: Logger) -> Iterator[tuple[State, Parts]]:
+    """A run before its first iteration."""
+    parts = Parts(plan)
+    loss = parts.loss.instance if parts.loss else None
+    with make_learner(plan, parts.operator.options["estimators"], loss) as learner:
+        yield State(plan, learner, logger, parts.reference), parts

@@ -1,10 +1,22 @@
-"""The slots of one run, each with the options that its kind of part may set."""
+"""A run's pluggable parts, each built afresh, with its options and its own random numbers."""
 
-from fqi.fitted.plan import Plan
-from fqi.fitted.projectors.choice import is_squared_error
-from fqi.fitted.randomness import random_stream
-from fqi.fitted.slot import Slot
-from fqi.registry import Part
+import copy
+import functools
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from fqi.checks import COUNT, Interval, real_array, switch
+from fqi.fitted.learner import random_stream
+from fqi.fitted.plan import Plan, is_squared_error
+from fqi.fitted.state import Context, State
+from fqi.mdp import Table
+from fqi.registry import Part, optional_parameters
+
+_ESTIMATORS = Interval(1, 100)
 
 
 class Parts:
@@ -20,8 +32,96 @@ class Parts:
         self.loss = None if is_squared_error(plan.loss) else slot(plan.loss)
         self.stop = slot(plan.stop, every=1, until_settled=False)
         self.diagnostics = [slot(part) for part in plan.diagnostics]
+        self.uses_minibatches = self.data.options["minibatches"] and plan.backend != "numpy"
 
-    def all(self) -> list[Slot]:
+    def all(self) -> "list[Slot]":
         """In the order in which an iteration first calls them."""
         slots = [self.operator, self.data, self.scheme, self.loss, self.stop, *self.diagnostics]
         return [slot for slot in slots if slot]
+
+    def reference(self, state: State) -> Table | None:
+        """Where the operator says that Q tends to, if that is not Q*."""
+        answer = self.operator.hook("reference", state)
+        if answer is None:
+            return None
+        allowed = state.plan.mdp.allowed
+        with self.operator.naming_errors():
+            return np.where(allowed, real_array("its reference", answer, allowed.shape), 0)
+
+
+class Slot:
+    """One part in one run. `defaults` are the options that the loop reads of this kind of part.
+
+    Any part takes them in its name, as in `pi(every=5)`. It may also have them as attributes, or
+    as parameters with a default.
+    """
+
+    def __init__(self, part: Part, rng: np.random.Generator, defaults: Mapping[str, Any]) -> None:
+        part = _without_partial(part, defaults)
+        self._loaded = part.check_arguments(also=defaults)
+        declared = optional_parameters(self._loaded)
+        for_the_loop = defaults.keys() - declared.keys()
+        its_own = {key: x for key, x in part.arguments.items() if key not in for_the_loop}
+        self.part, self._rng = replace(part, arguments=its_own), rng
+        self.renew()  # or an object would carry its state into the next run
+        with self.naming_errors():
+            if not callable(self.instance):
+                raise ValueError("the class has no __call__ method")
+            self.options = {}
+            for name, default in defaults.items():
+                own = getattr(self.instance, name, declared.get(name, default))
+                self.options[name] = _checked_option(name, part.arguments.get(name, own))
+        self.every: int | None = self.options.get("every")
+
+    def renew(self) -> None:
+        """Start from the part as it was given: a class is built, and any other object is copied."""
+        try:
+            source = copy.deepcopy(self._loaded)
+        except Exception as error:
+            problem = f"each run needs a copy of it ({error}); pass its class or a function"
+            raise self.part.failure(ValueError(problem)) from error
+        self.instance: Any = replace(self.part, source=source).build()
+
+    def __call__(self, state: State, *arguments: object) -> Any:
+        try:
+            return self.instance(Context(state, self._rng), *arguments)
+        except (Exception, SystemExit) as error:
+            raise self.part.failure(error) from error
+
+    def hook(self, name: str, state: State) -> Any:
+        """Call a method that the part may have. Without it, the answer is None."""
+        if not hasattr(self.instance, name):
+            return None
+        with self.naming_errors():
+            return getattr(self.instance, name)(Context(state, self._rng))
+
+    def is_due(self, step: int) -> bool:
+        """Whether the part is called after this many gradient steps."""
+        return self.every is not None and step % self.every == 0
+
+    @contextmanager
+    def naming_errors(self) -> Iterator[None]:
+        """Put the part's name on any error."""
+        try:
+            yield
+        except (Exception, SystemExit) as error:
+            raise self.part.failure(error) from error
+
+
+def _without_partial(part: Part, options: Collection[str]) -> Part:
+    """functools.partial would hide a function's attributes, and that a class is a class."""
+    loaded = part.load()
+    if not isinstance(loaded, functools.partial) or loaded.args:
+        return part
+    stated = {name: x for name, x in vars(loaded).items() if name in options}
+    return replace(
+        part, source=loaded.func, arguments=loaded.keywords | stated | {**part.arguments}
+    )
+
+
+def _checked_option(option: str, value: object) -> Any:
+    if option == "every":
+        return None if value is None else COUNT.integer(option, value)
+    if option == "estimators":
+        return _ESTIMATORS.integer(option, value)
+    return switch(option, value)

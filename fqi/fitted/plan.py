@@ -1,5 +1,6 @@
 """Settings with their names resolved and checked: all that can be wrong before a run starts."""
 
+import math
 import warnings
 from dataclasses import dataclass
 from typing import Any
@@ -9,11 +10,9 @@ import numpy as np
 from fqi.envs import load_mdp
 from fqi.envs.datasets import dataset_file, read_dataset
 from fqi.envs.features import FEATURES
-from fqi.fitted.architecture import Architecture, parse_architecture
 from fqi.fitted.catalog import DATA, DIAGNOSTICS, LOSSES, OPERATORS, SCHEMES, STOPS
-from fqi.fitted.projectors import choose_backend
+from fqi.fitted.projectors import Architecture, parse_architecture
 from fqi.fitted.settings import Settings
-from fqi.fitted.snapshots import check_snapshot_size
 from fqi.learning.oracle import Oracle, harmless_ent_wt
 from fqi.mdp import MDP
 from fqi.mdp.samples import Samples
@@ -23,6 +22,7 @@ Cache = dict[tuple[Any, ...], Any]
 
 _SUITE_ENT_WT = 0.1  # that of Fu et al. (2019), which suits rewards of about 1
 _MAX_Q = 1e5  # in units of value_scale
+_SNAPSHOT_TABLES, _MAX_SNAPSHOT_BYTES = 4, 2**33
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Plan:
     ent_wt: float
     value_scale: float
     max_q: float
-    oracle: Oracle
+    oracle: Oracle | None  # only diagnostics, and parts that ask for Q*, need one
     arch: Architecture
     backend: str
     features: Part
@@ -48,7 +48,7 @@ class Plan:
     loss: Part
     stop: Part
     diagnostics: tuple[Part, ...]
-    threads: int = 1  # of the fused projector and its duel, where they change no bit
+    threads: int = 1  # of the kernels, where they change no bit
 
     @property
     def resolved(self) -> dict[str, Any]:
@@ -60,6 +60,15 @@ class Plan:
             "value_scale": self.value_scale,
             "max_q": self.max_q,
         }
+
+    @property
+    def value_bound(self) -> float:
+        """max|Q*|, or without an oracle, the most that the rewards can add up to."""
+        if self.oracle:
+            return float(np.abs(self.oracle.q_star).max())
+        mdp = self.mdp
+        per_step = np.abs(mdp.rewards[mdp.allowed]).max() + self.ent_wt * math.log(mdp.num_actions)
+        return float(per_step * (mdp.horizon if mdp.discount == 1 else 1 / (1 - mdp.discount)))
 
     @property
     def parts(self) -> list[Part]:
@@ -74,19 +83,20 @@ def make_plan(settings: Settings, cache: Cache | None = None) -> Plan:
     arch, loss = parse_architecture(settings.arch), LOSSES.resolve(settings.loss)
     operator, features = OPERATORS.resolve(settings.operator), FEATURES.resolve(settings.features)
     scheme, stop = SCHEMES.resolve(settings.wscheme), STOPS.resolve(settings.stop)
-    diagnostics = tuple(map(DIAGNOSTICS.resolve, settings.diagnostic or ()))  # type: ignore[arg-type]
-    backend = choose_backend(settings, arch, loss)
+    wanted: Any = settings.diagnostic or ()  # its check has made it a tuple
+    diagnostics = tuple(DIAGNOSTICS.resolve(each) for each in wanted)
+    backend = _choose_backend(settings, arch, loss)
     if operator.has("entropy") and settings.ent_wt == 0:
         raise ValueError(
             f"operator {operator.name!r} takes the log of a policy, so it needs ent_wt above 0"
         )
 
     source_mdp, mdp = _load_env(settings, features, cache)
-    check_snapshot_size(settings.iterations, settings.snapshot_every, mdp.rewards.size)
+    _check_snapshot_size(settings, mdp)
     oracle = _solve_env(settings, source_mdp, cache, needs_entropy=operator.has("entropy"))
     arch.widths(mdp)  # refuses a network that is too large
     data = _data(settings, mdp, cache)
-    if settings.n_steps > 1 and not data.has("exact"):
+    if settings.n_steps > 1 and data.is_builtin and not data.has("exact"):
         raise ValueError(
             f"n_steps {settings.n_steps} needs data 'exact': "
             f"a sample of {data.name!r} holds a single transition"
@@ -99,23 +109,64 @@ def make_plan(settings: Settings, cache: Cache | None = None) -> Plan:
             f"Q* reaches {size:.3g}, but Q is clipped to {max_q:g}; raise --max-q", stacklevel=3
         )
     return Plan(
-        settings,
-        source_mdp,
-        mdp,
-        oracle.ent_wt,
-        value_scale,
-        max_q,
-        oracle,
-        arch,
-        backend,
-        features,
-        operator,
-        data,
-        scheme,
-        loss,
-        stop,
-        diagnostics,
+        settings=settings,
+        source_mdp=source_mdp,
+        mdp=mdp,
+        ent_wt=oracle.ent_wt,
+        value_scale=value_scale,
+        max_q=max_q,
+        oracle=oracle,
+        arch=arch,
+        backend=backend,
+        features=features,
+        operator=operator,
+        data=data,
+        scheme=scheme,
+        loss=loss,
+        stop=stop,
+        diagnostics=diagnostics,
     )
+
+
+def is_squared_error(loss: Part) -> bool:
+    """Whether it is fqi.losses.mse, by name or in person. Finding out imports nothing."""
+    source = loss.source
+    location = source if isinstance(source, str) else f"{source.__module__}:{loss.name}"
+    return location == "fqi.losses:mse" and not loss.arguments
+
+
+def _choose_backend(settings: Settings, arch: Architecture, loss: Part) -> str:
+    """fused or torch, by a fixed rule; or numpy for lstsq, which takes no gradient steps."""
+    if settings.optimizer == "lstsq":
+        if not arch.is_linear:
+            raise ValueError(f"optimizer 'lstsq' needs arch tabular or linear, not {arch.name!r}")
+        if settings.device != "cpu":
+            raise ValueError(f"optimizer 'lstsq' needs device 'cpu', not {settings.device!r}")
+        if not is_squared_error(loss):
+            raise ValueError(f"optimizer 'lstsq' needs loss 'mse', not {loss.name!r}")
+        return "numpy"
+    if arch.module:
+        needs_torch = f"arch {arch.name!r}"
+    elif not is_squared_error(loss):
+        needs_torch = f"loss {loss.name!r}"
+    elif settings.device != "cpu":
+        needs_torch = f"device {settings.device!r}"
+    else:
+        return "torch" if settings.backend == "torch" else "fused"
+    if settings.backend == "fused":
+        raise ValueError(f"{needs_torch} needs backend 'torch' or 'auto', not 'fused'")
+    return "torch"
+
+
+def _check_snapshot_size(settings: Settings, mdp: MDP) -> None:
+    every = settings.snapshot_every
+    count = math.ceil(settings.iterations / every) if every else 0
+    size = count * _SNAPSHOT_TABLES * mdp.rewards.nbytes
+    if size > _MAX_SNAPSHOT_BYTES:
+        raise ValueError(
+            f"snapshot_every {every} would keep {size / 2**30:,.1f} GiB in each run, and the limit "
+            f"is {_MAX_SNAPSHOT_BYTES // 2**30} GiB; raise it, or lower iterations"
+        )
 
 
 def _load_env(settings: Settings, features: Part, cache: Cache) -> tuple[MDP, MDP]:
@@ -180,4 +231,4 @@ def _data(settings: Settings, mdp: MDP, cache: Cache) -> Part:
         samples = cache[mdp, name]
     else:
         return DATA.resolve(settings.data)
-    return Part("data", name, "fqi.fitted.sources:given", {"samples": samples}, traits=())
+    return Part("data", name, "fqi.fitted.data:given", {"samples": samples}, traits=())

@@ -30,7 +30,16 @@ def _several(name: str, value: object) -> tuple[object, ...] | None:
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """The settings of one run of fitted Q-iteration. docs/sweeps.md describes each."""
+    """The settings of one run of fitted Q-iteration.
+
+    Each is a flag of `fqi sweep`, with one value here. A part is given by its name, or as your own
+    function, class or object. A bad value raises a ValueError.
+
+    Example:
+        ```python
+        fqi.Settings(env="grid16onehot", data="replay", operator="double", iterations=50)
+        ```
+    """
 
     env: Source = setting("grid16randomobs", "a suite name, a file, gym:ID or my.py:make")
     wscheme: NameOrObject = setting("none", "the weighting scheme: see `fqi list`")

@@ -1,4 +1,4 @@
-"""Stopping rules: when a projection ends, and at which step's parameters.
+"""Stopping rules: when a projection pauses, when it ends, and at which step's parameters.
 
 A rule takes the Context, and returns True to stop. It is built afresh for each projection. With
 the option `until_settled`, the projector also stops by itself on atol and rtol: see Monitor.
@@ -7,8 +7,55 @@ the option `until_settled`, the projector also stops by itself on atol and rtol:
 import math
 
 from fqi import dp
-from fqi.fitted.context import Context
+from fqi.checks import switch
+from fqi.fitted.parts import Parts, Slot
+from fqi.fitted.projectors import Monitor
+from fqi.fitted.state import Context, State
 from fqi.mdp import Table
+
+_DRAWS_AT_ONCE = 2**20  # rows of minibatches
+
+
+def start_projection(state: State, rule: Slot) -> list[Monitor]:
+    """Renew the rule, and give each estimator a monitor of its steps and its loss."""
+    rule.renew()
+    settings = state.settings
+    atol = rtol = -math.inf
+    if rule.options["until_settled"]:
+        atol, rtol = settings.atol, settings.rtol
+    return [Monitor(atol, rtol, settings.min_project_steps) for _ in state.learner.estimators]
+
+
+def steps_until_pause(state: State, parts: Parts) -> int:
+    """The gradient steps until the data, the scheme or the rule is next due, or the last step."""
+    step, settings = state.fit_step, state.settings
+    steps = settings.max_project_steps - step
+    for every in (parts.data.every, parts.scheme.every):
+        if every:
+            steps = min(steps, every - step % every)
+    if every := parts.stop.every:
+        unwatched = max(0, settings.min_project_steps - 1 - step)
+        steps = min(steps, unwatched + every - (step + unwatched) % every)
+    if parts.uses_minibatches:
+        steps = min(steps, _DRAWS_AT_ONCE // settings.batch_size)
+    return steps
+
+
+def should_stop(state: State, rule: Slot, monitors: list[Monitor]) -> bool:
+    """Whether the projection ends here. The rule sees the last step too, as it may keep that."""
+    if not math.isfinite(state.learner.size):
+        return True
+    step, settings = state.fit_step, state.settings
+    is_last = step == settings.max_project_steps or all(each.stopped for each in monitors)
+    is_due = rule.is_due(step) and step >= settings.min_project_steps
+    if not (is_due or is_last):
+        return False
+    answer = rule(state)
+    with rule.naming_errors():
+        return (answer is not None and switch("its answer", answer)) or is_last
+
+
+# The built-in rules
 
 
 def never(ctx: Context) -> bool:

@@ -1,29 +1,124 @@
 """Weighting schemes: how much each pair counts in the projection.
 
-A scheme takes the Context and returns non-negative weights at any scale: (S, A), or one for each
-row of `ctx.batch`. These follow Fu, Kumar, Soh and Levine (2019), except AveragedAdversary.
+A scheme takes the Context and returns non-negative (S, A) weights w, at any scale. With μ a pair's
+share of the data, a sample then counts w / μ. If the scheme is `relative`, a sample counts w, and
+the scheme may instead give a weight for each row of `ctx.batch`.
+
+The built-in ones follow Fu, Kumar, Soh and Levine (2019), except AveragedAdversary.
 """
 
 from collections import deque
 
 import numpy as np
 
-from fqi import dp
-from fqi.checks import COUNT, POSITIVE
+from fqi import _core, dp
+from fqi.checks import COUNT, POSITIVE, read_only, real_array
 from fqi.dp.operators import ADVERSARY_TOLERANCE
-from fqi.fitted.context import Context
+from fqi.fitted.parts import Slot
+from fqi.fitted.state import Context, Data, State, Weights
 from fqi.mdp import Table
 from fqi.mdp.samples import Numbers
+
+_LEAST_WEIGHT, _MOST_WEIGHT = 1e-6, 100  # of a sample, where their mean is 1
+
+
+def ask_scheme(state: State, scheme: Slot) -> Numbers:
+    """The scheme's answer, (S, A) or (N,): checked, 0 at forbidden pairs, and summing to 1."""
+    answer = scheme(state)
+    try:
+        weights = _with_largest_at_1(answer, state, relative=scheme.options["relative"])
+    except ValueError as error:
+        raise scheme.part.failure(error) from error
+    if state.settings.weight_states_only:
+        weights = _by_state(weights, state)
+    weights /= weights.sum()
+    return read_only(weights)
+
+
+def weigh(state: State, scheme: Slot, answer: Numbers) -> Weights:
+    """Apply an answer to the data."""
+    data, relative = state.data, scheme.options["relative"]
+    if answer.ndim == 1:
+        table = _distribution(data.tabulated(data.batch.weight * answer), data)
+        # Such an answer says nothing of the pairs outside the data, which validation is about.
+        validation = table if data.samples is None else data.population
+    elif relative and data.samples is not None:
+        table = _distribution(data.distribution * answer, data)
+        validation = _distribution(data.population * answer, data)
+    else:
+        table = validation = answer
+    if data.samples is None:
+        masses = table.ravel() if table.size == len(data.pair) else table.take(data.pair)
+        return Weights(table, validation, [masses] * len(data.shares))
+    factors = answer if answer.ndim == 1 else answer.take(data.pair)
+    if not relative:
+        factors = factors / data.distribution.take(data.pair)
+    return Weights(table, validation, [_clipped_masses(factors, share) for share in data.shares])
+
+
+def _with_largest_at_1(answer: Numbers | None, state: State, *, relative: bool) -> Numbers:
+    """A checked copy. If all weights are 0, they become equal."""
+    mdp, data = state.plan.mdp, state.data
+    allowed = mdp.allowed
+    if answer is None:
+        raise ValueError(f"it returned nothing, instead of weights of shape {allowed.shape}")
+    given = real_array("its weights", answer)
+    if given.shape == allowed.shape:
+        counted = allowed.ravel().view(np.uint8)
+    elif relative and given.shape == data.pair.shape:
+        counted = None
+    else:
+        raise ValueError(
+            f"its weights must have shape {allowed.shape}, not {given.shape}; a scheme with "
+            f"`relative = True` may also give {data.pair.shape}, for the rows of ctx.batch"
+        )
+    weights = np.empty_like(given)
+    bad = _core.tables.scale_to_largest(given.ravel(), counted, weights.ravel())
+    if bad >= 0:
+        pair = bad if given.ndim == 2 else data.pair[bad]
+        raise ValueError(
+            f"weights must be finite and not negative, but {mdp._place(pair)} has {given.flat[bad]}"
+        )
+    return weights
+
+
+def _by_state(weights: Numbers, state: State) -> Numbers:
+    """Give each pair, or each row, the mean of its state's."""
+    if weights.ndim == 2:
+        allowed = state.plan.mdp.allowed
+        sums = weights.sum(axis=1, keepdims=True)
+        return np.asarray(allowed * sums / allowed.sum(axis=1, keepdims=True))
+    s, share = state.data.batch.state, state.data.batch.weight
+    return np.bincount(s, share * weights)[s] / np.bincount(s, share)[s]
+
+
+def _distribution(table: Table, data: Data) -> Table:
+    total = table.sum()
+    return read_only(table / total) if total > 0 else data.distribution
+
+
+def _clipped_masses(factors: Numbers, share: Numbers) -> Numbers:
+    """Scale the samples' weights to a mean of 1, clip them, and scale them again."""
+    factors = np.where(share > 0, factors, 0)
+    if largest := factors.max():
+        factors /= largest  # first, as the mean of denormal numbers may be 0
+        factors /= share @ factors
+    masses: Numbers = share * factors.clip(_LEAST_WEIGHT, _MOST_WEIGHT)
+    masses /= masses.sum()
+    return masses
+
+
+# The built-in schemes
 
 
 def uniform(ctx: Context) -> Table:
     """Equal weight on all pairs."""
-    return np.ones_like(ctx.q_star)
+    return np.ones_like(ctx.q)
 
 
 def random(ctx: Context) -> Table:
     """The visitation of the uniform policy."""
-    return ctx.visitation(np.zeros_like(ctx.q_star))
+    return ctx.visitation(np.zeros_like(ctx.q))
 
 
 def pi(ctx: Context) -> Table:
@@ -66,37 +161,33 @@ class Adversary:
     The adversary starts each time from its previous Q-values, across iterations too.
     """
 
-    answer: Table  # the latest
-
     def __init__(self, exponent: float = 1) -> None:
-        self.exponent = POSITIVE.number("exponent", exponent)
-        self.q: Table | None = None
+        self._exponent = POSITIVE.number("exponent", exponent)
+        self._q: Table | None = None
 
     def __call__(self, ctx: Context) -> Table:
+        error = np.abs(ctx.q - ctx.target)
+        if self._exponent != 1:
+            error **= self._exponent
         adversary = dp.solve_adversary(
             ctx.mdp,
-            np.abs(ctx.q - ctx.target) ** self.exponent,
+            error,
             ctx.ent_wt,
-            q_init=self.q,
+            q_init=self._q,
             visitation_discount=ctx.settings.visitation_discount,
-            tol=self.tolerance(ctx),
+            tol=ADVERSARY_TOLERANCE * ctx.value_scale**self._exponent,
+            threads=ctx.threads,
         )
-        self.q = adversary.q
-        if not ctx.fit_step:
-            self.answer = np.zeros_like(self.q)
-        return self.respond(adversary.weights)
-
-    def tolerance(self, ctx: Context) -> float:
-        """The change in its Q at which the adversary stops, in the units of what it is paid."""
-        return float(ADVERSARY_TOLERANCE * ctx.value_scale**self.exponent)
-
-    def respond(self, visitation: Table) -> Table:
-        self.answer = visitation
-        return self.answer
+        self._q = adversary.q
+        return adversary.weights
 
 
 class AveragedAdversary(Adversary):
     """The mean of the adversary's weights over this projection: fictitious play."""
 
-    def respond(self, visitation: Table) -> Table:
-        return super().respond(visitation + self.answer)
+    _total: Table
+
+    def __call__(self, ctx: Context) -> Table:
+        weights = super().__call__(ctx)
+        self._total = weights if ctx.fit_step == 0 else weights + self._total
+        return self._total

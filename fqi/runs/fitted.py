@@ -1,6 +1,5 @@
 """Fitted Q-iteration as a kind of run: how one is planned, and how it fills its folder."""
 
-import zipfile
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
@@ -8,16 +7,12 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from fqi.files import replacing
 from fqi.fitted.catalog import DATA, DATA_SETTINGS
-from fqi.fitted.learner import make_learner
-from fqi.fitted.parts import Parts
+from fqi.fitted.loop import check_parts, execute
 from fqi.fitted.plan import Plan, make_plan
-from fqi.fitted.running import execute
+from fqi.fitted.result import ArrayWriter
 from fqi.fitted.settings import Settings
-from fqi.fitted.snapshots import SnapshotFiles
 from fqi.logger import DEBUG_FILE, PROGRESS_FILE, Logger, Row
 from fqi.mdp.samples import Samples
 from fqi.registry import Part
@@ -79,13 +74,10 @@ class FittedTask:
         for name in (PROGRESS_FILE, DEBUG_FILE, ARRAYS_FILE):
             (folder / name).unlink(missing_ok=True)
         plan = replace(self.plan, threads=cores)
-        with closing(SnapshotFiles(folder, plan.mdp.rewards.shape)) as snapshots:
-            result = execute(plan, Logger(folder), on_row=on_row, on_snapshot=snapshots.add)
-            with replacing(folder / ARRAYS_FILE) as file, zipfile.ZipFile(file, "w") as archive:
-                for name, array in result._arrays().items():
-                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                        np.save(member, array)
-                snapshots.move_into(archive)
+        with closing(ArrayWriter(folder)) as arrays:
+            result = execute(plan, Logger(folder), on_row, arrays.add_snapshot)
+            with replacing(folder / ARRAYS_FILE) as file:
+                arrays.write(file, result)
         return result.status
 
 
@@ -95,7 +87,7 @@ def _plan_run(given: Mapping[str, Any], cache: Cache) -> PlannedRun:
     # Otherwise one run would be made once for each value of an idle setting.
     settings = replace(plan.settings, **{name: _DEFAULTS[name] for name in idle})
     plan = replace(plan, settings=settings)
-    _try_parts(plan)
+    check_parts(plan)
     values = {name: getattr(settings, name) for name in _DEFAULTS}
     return PlannedRun(
         kind=FITTED,
@@ -134,21 +126,6 @@ def _name_part(part: Part, plan: Plan) -> Named:
         columns = samples.state, samples.action, samples.reward, samples.next_state, samples.count
         return Named(part.name, digest_of(*(column.tobytes() for column in columns)))
     return name_part(part)
-
-
-def _try_parts(plan: Plan) -> None:
-    """Build what only building can check: a part's arguments, and a user's module.
-
-    That is on the CPU, since the runs may be for other machines.
-    """
-    parts = Parts(plan)
-    if parts.loss and plan.loss.is_builtin:  # it checks its arguments when it is called
-        from fqi.fitted.projectors.loss import try_loss
-
-        try_loss(parts.loss)
-    if plan.arch.module:
-        with make_learner(replace(plan, settings=replace(plan.settings, device="cpu")), parts):
-            pass
 
 
 def _idle_settings(plan: Plan) -> dict[str, str]:

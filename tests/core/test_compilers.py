@@ -20,7 +20,7 @@ KERNEL_TESTS = [
     "tests/core",
     "tests/deep/test_replay.py",
     "tests/fitted/test_data.py",
-    "tests/fitted/test_duel.py",
+    "tests/fitted/test_weighting.py",
     "tests/test_any_arrays.py",
 ]
 STRICT = "-Wall -Werror"

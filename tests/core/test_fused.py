@@ -10,10 +10,14 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 
 import fqi
-from fqi.fitted.architecture import parse_architecture
-from fqi.fitted.projectors import Batch, Monitor, batch_of_tables
-from fqi.fitted.projectors.fused import FusedProjector
-from fqi.fitted.projectors.reference import TorchProjector
+from fqi.fitted.projectors import (
+    Batch,
+    FusedProjector,
+    Monitor,
+    batch_of_tables,
+    parse_architecture,
+)
+from fqi.fitted.torch_projector import TorchProjector
 
 pytestmark = pytest.mark.usefixtures("simd_path")
 
@@ -33,7 +37,6 @@ def task(num_states=101, num_actions=3, num_features=5):
 
 def projector(kind, mdp, arch, **options):
     options = {"optimizer": "adam", "lr": 5e-3} | options
-    options = {"settings": fqi.Settings(**options)} if kind is TorchProjector else options
     return kind(mdp, parse_architecture(arch), np.random.default_rng(1), **options)
 
 

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 import fqi
-from fqi.fitted.rollouts import Sampler
+from fqi.fitted.sampling import Sampler
 
 from dense import problems, random_problem, random_table
 from examples import from_rows, watch

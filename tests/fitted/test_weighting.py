@@ -1,5 +1,6 @@
 """Each scheme against its definition, replayed with the dense oracle on what the scheme saw."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,8 +9,6 @@ from numpy.testing import assert_allclose
 
 import fqi
 from fqi.fitted.catalog import SCHEMES
-from fqi.fitted.slot import Slot
-from fqi.fitted.weigher import accept
 
 from dense import random_problem
 
@@ -27,17 +26,20 @@ def run(wscheme, **settings):
 
 
 def calls_of(name):
-    scheme, calls = Slot(SCHEMES.resolve(name), None, {"every": None, "relative": False}), []
+    part, calls = SCHEMES.resolve(name), []
+    arguments = {key: x for key, x in part.arguments.items() if key not in ("every", "relative")}
+    scheme = replace(part, arguments=arguments).build()
 
     def spy(ctx):
         seen = {key: getattr(ctx, key) for key in ("q", "target", "fit_step")}
         proj = ctx.q_star_proj if "proj" in name else None
-        weights, answer = np.zeros((11, 3)), accept(scheme(ctx), scheme, ctx)
+        weights, answer = np.zeros((11, 3)), scheme(ctx)
         weights[MDP.allowed] = answer if answer.ndim == 1 else answer[MDP.allowed]
+        weights /= weights.sum()
         calls.append(SimpleNamespace(**seen, proj=proj, weights=weights))
         return weights
 
-    spy.every = scheme.options["every"]
+    spy.every = part.arguments.get("every")
     assert_allclose(run(name).q, run(spy).q, atol=1e-5)
     return calls
 

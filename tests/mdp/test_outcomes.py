@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import fqi
-from fqi.fitted.rollouts import Sampler
+from fqi.fitted.sampling import Sampler
 from fqi.gym import MDPEnv
 
 from examples import SAMPLES, assert_same_mdp, forest

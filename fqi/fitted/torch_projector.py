@@ -1,6 +1,7 @@
-"""The torch projector: any module on any device, and the reference for the fused one."""
+"""The torch projector: any module and loss on any device, and the reference for the fused one."""
 
 import copy
+from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
@@ -10,13 +11,17 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fqi import losses
-from fqi.fitted.architecture import Architecture, Parameters
-from fqi.fitted.projectors.base import Batch, Monitor, feature_matrix
-from fqi.fitted.projectors.loss import checked_loss, suits_unit_values
-from fqi.fitted.settings import Settings
-from fqi.fitted.slot import Slot
+from fqi.fitted.projectors import (
+    Architecture,
+    Batch,
+    Monitor,
+    Parameters,
+    Projector,
+    feature_matrix,
+)
 from fqi.learning import networks
 from fqi.learning.devices import checked_device, seeded_torch
+from fqi.learning.plugins import Loss, checked_loss, is_body
 from fqi.mdp import MDP, Table
 from fqi.mdp.samples import Indices
 from fqi.registry import Part
@@ -25,11 +30,10 @@ _OPTIMIZERS = {"adam": torch.optim.Adam, "sgd": torch.optim.SGD}
 _ONE_HOT_ENTRIES = 2**22  # the most that a user's module is given at once
 
 
-class TorchProjector:
+class TorchProjector(Projector):
     """A module that maps (B, D) features to (B, A) values, with Adam or SGD.
 
-    Without a `loss`, it is the squared error. The module's outputs and the targets are in units of
-    `value_scale`, and a loss is given them in the MDP's own, unless it is fqi's at its defaults.
+    Without a `loss`, it is the squared error.
     """
 
     def __init__(
@@ -37,34 +41,33 @@ class TorchProjector:
         mdp: MDP,
         arch: Architecture,
         rng: np.random.Generator,
-        settings: Settings,
-        loss: Slot | None = None,
         *,
-        value_scale: float = 1.0,
+        optimizer: str,
+        lr: float,
+        device: str = "cpu",
+        loss: Loss | None = None,
     ) -> None:
-        self._arch, self._device = arch, checked_device(settings.device)
-        self._loss = None if loss is None else checked_loss(loss)
-        self._scale = 1.0 if loss and suits_unit_values(loss) else value_scale
+        self._arch, self._device, self._loss = arch, checked_device(device), loss
         self._shape = mdp.num_states, mdp.num_actions
         self._features = arch.features(mdp)
         one_hot = self._features is None
         inputs = np.arange(mdp.num_states) if self._features is None else self._features
         self._inputs = torch.tensor(inputs, device=self._device)
-        self._expand = one_hot and arch.module is not None
+        self._expand = one_hot and arch.module is not None and not is_body(arch.module.load())
         limit = max(1, _ONE_HOT_ENTRIES // mdp.num_states)
         self._states_at_once = limit if self._expand else mdp.num_states
         self._forbidden = torch.tensor(~mdp.allowed, device=self._device)
         self._rng = rng
         with self._own_randomness():
             if arch.module:
-                self.module = _users_module(arch.module, arch.widths(mdp)[0], mdp.num_actions)
+                self.module = _users_module(arch.module, mdp, arch.widths(mdp)[0])
             else:
                 self.module = networks.relu_network(arch.draw(mdp, rng), one_hot=one_hot)
             self.module.to(self._device, torch.float32)
             self.q()  # checks the output's shape, and gives lazy modules their parameters
         if not any(x.requires_grad for x in self.module.parameters()):
             raise ValueError(f"arch {arch.name!r} has no parameters to fit")
-        self._optimizer = _OPTIMIZERS[settings.optimizer](self.module.parameters(), lr=settings.lr)
+        self._optimizer = _OPTIMIZERS[optimizer](self.module.parameters(), lr=lr)
 
     def fit(self, batch: Batch, steps: int, monitor: Monitor, draws: Indices | None = None) -> None:
         chunks = self._chunks(batch) if draws is None else []
@@ -154,8 +157,7 @@ class TorchProjector:
             per_sample = losses.mse(q[row, a], y)
         else:
             allowed_q = q.masked_fill(self._forbidden[states], -torch.inf)
-            scale = self._scale
-            per_sample = self._loss(scale * q[row, a], scale * y, scale * allowed_q[row]) / scale**2
+            per_sample = self._loss(q[row, a], y, allowed_q[row])
         loss = (w * per_sample).sum()
         loss.backward()  # type: ignore[no-untyped-call]
         return loss.item()
@@ -182,13 +184,61 @@ class TorchProjector:
         return seeded_torch(int(self._rng.integers(2**63)), self._device)
 
 
-def _users_module(part: Part, num_features: int, num_actions: int) -> nn.Module:
+def in_network_units(function: Callable[..., Any], part: Part, value_scale: float) -> Loss:
+    """A loss for outputs in units of `value_scale`, which still sees the MDP's own.
+
+    fqi's losses without arguments are left in the network's, as their defaults suit rewards near 1.
+    """
+    per_sample = checked_loss(function)
+    has_defaults = any(function is it for it in (losses.huber, losses.cql, losses.square_or_abs))
+    scale = 1.0 if has_defaults else value_scale
+
+    def loss(prediction: Tensor, target: Tensor, q: Tensor) -> Tensor:
+        try:
+            return per_sample(scale * prediction, scale * target, scale * q) / scale**2
+        except (Exception, SystemExit) as error:
+            raise part.failure(error) from error
+
+    return loss
+
+
+def try_loss(function: Callable[..., Any], part: Part) -> None:
+    """Call the loss on one sample."""
+    q = torch.zeros(1, 1, requires_grad=True)
+    in_network_units(function, part, 1.0)(q[:, 0], torch.zeros(1), q)
+
+
+def _users_module(part: Part, mdp: MDP, num_features: int) -> nn.Module:
     """A copy, since even a function may hand the same module to every run."""
     found = part.load()
-    module = found if isinstance(found, nn.Module) else part.call(num_features, num_actions)
+    if is_body(found):
+        return _body_with_head(part, mdp)
+    module = found if isinstance(found, nn.Module) else part.call(num_features, mdp.num_actions)
+    _check_is_module(part, module)
+    return module if isinstance(found, type) else copy.deepcopy(module)
+
+
+def _body_with_head(part: Part, mdp: MDP) -> nn.Module:
+    """A body sees what a deep agent's would: the features, or else the state's number."""
+    from fqi.gym import MDPEnv
+
+    body = part.call(MDPEnv(mdp).observation_space)
+    _check_is_module(part, body)
+    body = copy.deepcopy(body)
+    inputs = torch.zeros(2, dtype=torch.int64)
+    if mdp.features is not None:
+        inputs = torch.zeros(2, mdp.features.shape[1])
+    try:
+        with torch.no_grad():
+            width = body.eval()(inputs).shape[-1]
+    except Exception as error:
+        raise part.failure(error) from error
+    return nn.Sequential(body, nn.Linear(width, mdp.num_actions))
+
+
+def _check_is_module(part: Part, module: object) -> None:
     if not isinstance(module, nn.Module):
         raise ValueError(f"arch {part.name!r} returned {type(module).__name__}, not an nn.Module")
-    return module if isinstance(found, type) else copy.deepcopy(module)
 
 
 def _joined(chunks: list[Tensor]) -> NDArray[np.float64]:
