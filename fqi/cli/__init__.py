@@ -10,21 +10,36 @@ from fqi.checks import unknown_name
 from fqi.cli import deep, listing, results, solve, sweeps
 from fqi.cli.deep_tools import TOOLS
 
-# Each command's function, and its line in `fqi --help`.
+# A command takes its arguments and returns the exit code. Its docstring is its line in --help.
 _COMMANDS = {
-    "sweep": (sweeps.sweep, sweeps.sweep.__doc__),
-    "deep": (deep.main, deep.__doc__),
-    "solve": (solve.main, solve.__doc__),
-    "status": (results.status, results.status.__doc__),
-    "plot": (results.plot, results.plot.__doc__),
-    "report": (results.report, results.report.__doc__),
-    "reproduce": (sweeps.reproduce, sweeps.reproduce.__doc__),
-    "list": (listing.main, listing.__doc__),
+    "sweep": sweeps.sweep,
+    "deep": deep.main,
+    "solve": solve.solve,
+    "status": results.status,
+    "plot": results.plot,
+    "report": results.report,
+    "reproduce": sweeps.reproduce,
+    "list": listing.list_parts,
 }
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Run a command, and return its exit code."""
+    """Run a command of `fqi`, as the shell would.
+
+    Args:
+        arguments: The words after `fqi`. By default they are those of `sys.argv`.
+
+    Returns:
+        The exit code: 0 if all is done, 1 if a run failed, 2 for bad input, and 130 after Ctrl-C.
+        Any error is printed, and not raised.
+
+    Example:
+        ```python
+        from fqi.cli import main
+
+        main(["sweep", "--env", "cliffwalk", "--wscheme", "uniform", "pi", "--dry-run"])
+        ```
+    """
     name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     try:
         with warnings.catch_warnings():
@@ -40,9 +55,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        resumes = name in ("sweep", "deep", "reproduce") and not TOOLS.keys() & rest[:1]
-        resumes = resumes and "--rerun" not in rest
-        hint = "; the same command goes on from what is done" if resumes else ""
+        hint = "; the same command goes on from what is done" if _resumes(name, rest) else ""
         print(f"interrupted{hint}", file=sys.stderr)
         return 130
 
@@ -50,25 +63,31 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _dispatch(name: str, rest: list[str]) -> int:
     if name in ("-h", "--help"):
         print("usage: fqi COMMAND [--help]\n")
-        for command, (_, summary) in _COMMANDS.items():
-            print(f"  {command:11}{summary}")
+        for word, command in _COMMANDS.items():
+            print(f"  {word:11}{command.__doc__}")
     elif name == "--version":
         print("fqi", fqi.__version__)
     elif name in _COMMANDS:
-        run, _ = _COMMANDS[name]
-        return run(rest)
+        return _COMMANDS[name](rest)
     else:
         raise unknown_name("command", name, _COMMANDS)
     return 0
 
 
+def _resumes(name: str, rest: list[str]) -> bool:
+    """Whether the command makes runs, and would skip those that are finished."""
+    if name == "deep" and rest and rest[0] in TOOLS:
+        return False
+    return name in ("sweep", "deep", "reproduce") and "--rerun" not in rest
+
+
 def _print_each_warning_once() -> None:
     seen = set()
 
-    def show(message: Warning | str, *_: object) -> None:
+    def show(message: Warning | str, *_: object, **__: object) -> None:
         if str(message) not in seen:
             seen.add(str(message))
             print(f"warning: {message}", file=sys.stderr)
 
     warnings.simplefilter("always", UserWarning)
-    warnings.showwarning = show  # type: ignore[assignment]
+    warnings.showwarning = show

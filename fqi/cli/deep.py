@@ -1,4 +1,4 @@
-"""Train a deep agent, for every combination of the settings; or examine a checkpoint."""
+"""`fqi deep`: a sweep of a deep agent, or one of the tools in `deep_tools`."""
 
 from collections.abc import Sequence
 
@@ -19,6 +19,7 @@ _FIGURE_FILE = "figure.png"
 
 
 def main(arguments: Sequence[str]) -> int:
+    """Train a deep agent, for every combination of the settings; or examine a checkpoint."""
     name, *rest = arguments or ["--help"]
     if name in ("-h", "--help"):
         _print_help()
@@ -49,8 +50,7 @@ def _train(agent: str, arguments: Sequence[str]) -> int:
         values["env"] = naming_columns(values.get("env", ()), columns)
     if tensorboard:
         require_extra("tensorboard", "tensorboard")
-    with parser.blaming_config():
-        jobs = plan_deep_jobs(agent, values, options.out, tensorboard=tensorboard)
+    jobs = plan_deep_jobs(agent, values, options.out, tensorboard=tensorboard)
     drawn = [job for job in jobs if job.params["agent"] in _FIGURES]
     figures = [Output(job.folder / _FIGURE_FILE, may_be_our_figure) for job in drawn]
     check_sweep_outputs([*summary_files(options.out), *figures], jobs, options)

@@ -1,13 +1,13 @@
-"""Flags made from a dataclass's fields. Each takes several values, and each error is one line.
+"""Flags, from the command line or from a TOML file.
 
-Flags in a TOML file. A value is read as its flag would read it.
+Each field of a settings record becomes a flag that takes several values. A value in a --config file
+is read as its flag would read it. Each error is one line.
 """
 
 import argparse
 import re
 import tomllib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import Field
 from pathlib import Path
 from typing import Any, NoReturn, get_args
@@ -18,6 +18,12 @@ from fqi.envs.loading import with_columns
 from fqi.files import expand_home
 
 _SWITCH_WORDS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_EXAMPLE = 'write lines such as env = ["cliffwalk", "pendulum"] or seed = 0'
+# A name that starts with a file: my.py:f(x=1), maze.txt(noise=0.1), steps.csv
+_FILE = re.compile(
+    r"(?P<path>.+?\.(?:py(?=:)|(?:npz|csv|tsv|txt|parquet|map|pt)(?!:)))(?P<rest>(?::[\w.]+)?\s*(?:\(.*\))?)",
+    re.IGNORECASE | re.DOTALL,
+)
 
 
 class Parser(argparse.ArgumentParser):
@@ -28,42 +34,19 @@ class Parser(argparse.ArgumentParser):
         # Before Python 3.14, argparse takes -1e-3 for a flag.
         self._negative_number_matcher = re.compile(r"-(\.?\d|inf$)")
         self._fields: dict[str, Field[Any]] = {}
-        self._config: Config | None = None
 
     def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
         """The flags, over the values of any --config file, over the defaults."""
         parsed = self._parse_flags(arguments)
-        if not self._fields or (path := vars(parsed).pop("config")) is None:
+        if not self._fields:
             return parsed
-        self._config = Config(path, self._actions, self._fields)
-        settings, options = self._config.settings, self._config.options
-        self.set_defaults(**options)
-        parsed = self._parse_flags(arguments)
+        if parsed.config is not None:
+            config = _Config(parsed.config, self._actions, self._fields)
+            self.set_defaults(**config.options)
+            parsed = self._parse_flags(arguments)
+            for name, values in config.settings.items():
+                vars(parsed).setdefault(name, values)
         del parsed.config
-        for name in vars(parsed):
-            settings.pop(name, None)
-        return argparse.Namespace(**vars(parsed), **settings)
-
-    @contextmanager
-    def blaming_config(self) -> Iterator[None]:
-        """Put the --config file and its key before any error about a name that came from it."""
-        try:
-            yield
-        except ValueError as error:
-            if self._config and (place := self._config.place_of(str(error))):
-                raise ValueError(f"{place}: {error}") from None
-            raise
-
-    def _parse_flags(self, arguments: Sequence[str]) -> argparse.Namespace:
-        hyphenated = [re.sub(r"^--[\w-]+", lambda m: m[0].replace("_", "-"), a) for a in arguments]
-        parsed, unknown = self.parse_known_args(hyphenated)
-        if unknown and unknown[0].startswith("-"):
-            flags = [flag for action in self._actions for flag in action.option_strings]
-            raise unknown_name("flag", unknown[0].partition("=")[0], flags)
-        if unknown:
-            is_config = self._fields and unknown[0].endswith(".toml")
-            hint = f"write --config {unknown[0]}" if is_config else f"see `{self.prog} --help`"
-            self.error(f"no flag takes {unknown[0]!r}; {hint}")
         return parsed
 
     def error(self, message: str) -> NoReturn:
@@ -81,39 +64,42 @@ class Parser(argparse.ArgumentParser):
         self._fields |= {field.name: field for field in fields}
         group = self.add_argument_group("run settings (several values make a sweep of the product)")
         for field in fields:
-            if (flag := f"--{field.name.replace('_', '-')}") in self._option_string_actions:
+            flag = _with_hyphens(f"--{field.name}")
+            if flag in self._option_string_actions:
                 raise ValueError(f"{flag} is a flag of fqi's own; give that setting another name")
-            default = " ".join(map(str, defaults.get(field.name, [field.default])))
             about = field.metadata.get("help", "")
-            reader, metavar = _READERS[_kind(field.type)]
+            default = " ".join(map(str, defaults.get(field.name, [field.default])))
+            if default != "None":
+                about += f" [{default}]"
+            kind = _value_type(field.type)
+            reader, metavar = _READERS[kind]
             if field.default is None and reader is number:
                 reader = _number_or_none
             group.add_argument(
                 flag,
                 action=_Values,
-                nargs="*" if _kind(field.type) is bool else "+",
+                nargs="*" if kind is bool else "+",
                 type=reader,
                 default=argparse.SUPPRESS,
                 metavar=metavar,
-                help=(about if default == "None" else f"{about} [{default}]").replace("%", "%%"),
+                help=about.replace("%", "%%"),
             )
 
-
-class _Values(argparse.Action):
-    """A repeated flag adds to its values, and a bare switch means true."""
-
-    def __call__(self, _: Any, parsed: Any, values: Any, flag: str | None = None) -> None:
-        setattr(parsed, self.dest, [*getattr(parsed, self.dest, []), *(values or [True])])
-
-
-def _kind(annotation: Any) -> type:
-    """A plugin's annotations are text, if it has `from __future__ import annotations`."""
-    options = get_args(annotation) or (annotation,)
-    words = re.findall(r"\w+", annotation) if isinstance(annotation, str) else []
-    return next((x for x in (bool, int, float) if x in options or x.__name__ in words), str)
+    def _parse_flags(self, arguments: Sequence[str]) -> argparse.Namespace:
+        hyphenated = [_with_hyphens(argument) for argument in arguments]
+        parsed, unknown = self.parse_known_args(hyphenated)
+        if unknown and unknown[0].startswith("-"):
+            flags = [flag for action in self._actions for flag in action.option_strings]
+            raise unknown_name("flag", unknown[0].partition("=")[0], flags)
+        if unknown:
+            is_config = self._fields and unknown[0].endswith(".toml")
+            hint = f"write --config {unknown[0]}" if is_config else f"see `{self.prog} --help`"
+            self.error(f"no flag takes {unknown[0]!r}; {hint}")
+        return parsed
 
 
 def add_columns(parser: Parser, table: str) -> None:
+    """Add --columns. `table` says in its help which table they belong to."""
     about = f"the title of a column of {table}, as in next_state=after, or none"
     parser.add_argument(
         "--columns", nargs="+", type=_column, default=[], metavar="NAME=TITLE", help=about
@@ -126,13 +112,6 @@ def naming_columns(sources: Sequence[str], columns: Sequence[tuple[str, str | No
     if not any(named):
         raise ValueError("--columns names the columns of a table, and no table is given")
     return [table or source for table, source in zip(named, sources, strict=True)]
-
-
-def _column(text: str) -> tuple[str, str | None]:
-    name, _, title = (part.strip() for part in text.partition("="))
-    if not (name.isidentifier() and title):
-        raise argparse.ArgumentTypeError(f"write NAME=TITLE, as in next_state=after, not {text!r}")
-    return name, None if title.lower() == "none" else title
 
 
 def checked(read: Callable[[str], Any]) -> Callable[[str], Any]:
@@ -158,6 +137,35 @@ def number(text: str) -> int | float:
     raise argparse.ArgumentTypeError(f"{text!r} is not a number{hint}")
 
 
+class _Values(argparse.Action):
+    """A repeated flag adds to its values, and a bare switch means true."""
+
+    def __call__(self, _: Any, parsed: Any, values: Any, flag: str | None = None) -> None:
+        setattr(parsed, self.dest, [*getattr(parsed, self.dest, []), *(values or [True])])
+
+
+def _with_hyphens(argument: str) -> str:
+    """--ent_wt as --ent-wt. Anything but a flag's name stays as it is."""
+    return re.sub(r"^--[\w-]+", lambda name: name[0].replace("_", "-"), argument)
+
+
+def _value_type(annotation: Any) -> type:
+    """A plugin's annotations are text, if it has `from __future__ import annotations`."""
+    options = get_args(annotation) or (annotation,)
+    words = re.findall(r"\w+", annotation) if isinstance(annotation, str) else []
+    for kind in (bool, int, float):
+        if kind in options or kind.__name__ in words:
+            return kind
+    return str
+
+
+def _column(text: str) -> tuple[str, str | None]:
+    name, _, title = (part.strip() for part in text.partition("="))
+    if not (name.isidentifier() and title):
+        raise argparse.ArgumentTypeError(f"write NAME=TITLE, as in next_state=after, not {text!r}")
+    return name, None if title.lower() == "none" else title
+
+
 def _number_or_none(text: str) -> int | float | None:
     return None if text.lower() == "none" else number(text)
 
@@ -176,15 +184,7 @@ _READERS: dict[type, tuple[Callable[[str], Any], str]] = {
 }
 
 
-_EXAMPLE = 'write lines such as env = ["cliffwalk", "pendulum"] or seed = 0'
-# A name that starts with a file: my.py:f(x=1), maze.txt(noise=0.1), steps.csv
-_FILE = re.compile(
-    r"(?P<path>.+?\.(?:py(?=:)|(?:npz|csv|tsv|txt|parquet|map|pt)(?!:)))(?P<rest>(?::[\w.]+)?\s*(?:\(.*\))?)",
-    re.IGNORECASE | re.DOTALL,
-)
-
-
-class Config:
+class _Config:
     """`settings` has a list for each of the `fields` in the file, and `options` its other flags.
 
     Paths start from the file's folder. An error names the file, and the key or the line.
@@ -193,26 +193,20 @@ class Config:
     def __init__(
         self, path: Path, actions: Iterable[argparse.Action], fields: Mapping[str, Field[Any]]
     ) -> None:
-        self._path, self._fields = path, fields
-        self._actions = {a.dest: a for a in actions if a.option_strings and a.dest != "config"}
+        self._path = path
+        self._fields = fields
+        self._actions = {action.dest: action for action in actions if action.option_strings}
+        del self._actions["config"]
         self.settings: dict[str, list[Any]] = {}
         self.options: dict[str, Any] = {}
-        if not (content := _read_toml(path)):
+        content = _read_toml(path)
+        if not content:
             raise ValueError(f"{path}: it sets nothing; {_EXAMPLE}")
         for key, value in content.items():
             try:
                 self._add(key.replace("-", "_"), value)
             except (ValueError, argparse.ArgumentTypeError) as error:
                 raise ValueError(f"{path}: {key}: {error}") from None
-
-    def place_of(self, message: str) -> str | None:
-        """The file and the key, if a message is about a name or a file among the settings."""
-        for key, values in self.settings.items():
-            for name in (value for value in values if isinstance(value, str)):
-                file = _FILE.fullmatch(name)
-                if (file["path"] if file else repr(name)) in message:
-                    return f"{self._path}: {key}"
-        return None
 
     def _add(self, name: str, value: object) -> None:
         if isinstance(value, dict):
@@ -221,7 +215,8 @@ class Config:
             raise unknown_name("key", name, self._actions)
         if name in self.settings or name in self.options:
             raise ValueError("it is given twice, once with - and once with _")
-        action, listed = self._actions[name], value if isinstance(value, list) else [value]
+        action = self._actions[name]
+        listed = value if isinstance(value, list) else [value]
         if action.nargs == 0:
             raise ValueError(f"give this on the command line, as {action.option_strings[-1]}")
         if not listed:

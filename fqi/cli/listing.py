@@ -1,4 +1,4 @@
-"""Show the environments, the weighting schemes and the other parts."""
+"""`fqi list`: the parts that can be named, built in or installed."""
 
 from collections.abc import Sequence
 
@@ -7,6 +7,7 @@ from fqi.deep.catalog import AGENTS
 from fqi.envs import ENVIRONMENTS
 from fqi.envs.features import FEATURES
 from fqi.fitted.catalog import DATA, DIAGNOSTICS, LOSSES, OPERATORS, SCHEMES, STOPS
+from fqi.registry import Registry
 
 SECTIONS = {
     "Environments": ENVIRONMENTS,
@@ -22,19 +23,25 @@ SECTIONS = {
 _MARKS = {"oracle": "uses Q*", "model": "uses the true transition probabilities"}
 
 
-def main(arguments: Sequence[str]) -> int:
-    Parser("list", __doc__).parse(arguments)
-    sections = []
+def list_parts(arguments: Sequence[str]) -> int:
+    """Show the environments, the weighting schemes and the other parts."""
+    Parser("list", list_parts.__doc__).parse(arguments)
     for title, registry in SECTIONS.items():
-        summaries = {
-            f"{name}, {entry.alias}" if entry.alias else name: entry.summary
-            + "".join(f" [{mark}]" for mark in _MARKS if mark in entry.traits)
-            for name, entry in registry.builtins.items()
-        }
-        summaries |= {name: f"installed: {at}" for name, at in registry.entry_points().items()}
-        lines = [f"  {name:28} {summary}" for name, summary in summaries.items()]
         usage = "fqi deep AGENT" if registry is AGENTS else f"--{registry.kind}"
-        sections.append("\n".join([f"{title} ({usage})", *lines]))
-    legend = "; ".join(f"[{mark}] {meaning}" for mark, meaning in _MARKS.items())
-    print("\n\n".join([*sections, legend]))
+        print(f"{title} ({usage})")
+        for name, summary in _summaries(registry).items():
+            print(f"  {name:28} {summary}")
+        print()
+    print("; ".join(f"[{mark}] {meaning}" for mark, meaning in _MARKS.items()))
     return 0
+
+
+def _summaries(registry: Registry) -> dict[str, str]:
+    summaries = {}
+    for name, entry in registry.builtins.items():
+        names = f"{name}, {entry.alias}" if entry.alias else name
+        marks = [f"[{mark}]" for mark in _MARKS if mark in entry.traits]
+        summaries[names] = " ".join([entry.summary, *marks])
+    for name, location in registry.entry_points().items():
+        summaries[name] = f"installed: {location}"
+    return summaries

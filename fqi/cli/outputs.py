@@ -44,6 +44,7 @@ def user_path(text: str) -> Path:
 
 
 def add_overwrite(parser: argparse.ArgumentParser) -> None:
+    """Add the flag that `check_nothing_is_lost` points to."""
     about = "replace a file that this command did not write"
     parser.add_argument("--overwrite", action="store_true", help=about)
 
@@ -88,7 +89,9 @@ def check_nothing_is_lost(
             raise ValueError(f"{output}: that is a run's own file; choose another --out")
 
     taken = [output for output in outputs if os.path.lexists(output.path)]
-    read = {_identity(path) for value in inputs for path in _files_in(value)} if taken else set()
+    if not taken:
+        return
+    read = {_identity(path) for value in inputs for path in _files_in(value)}
     for output in taken:
         other = f"choose another --{output.flag or 'out'}"
         is_file = output.path.is_file()

@@ -1,9 +1,10 @@
-"""Find an MDP's optimal values and policy, with a bound on their error."""
+"""`fqi solve`: dynamic programming on any MDP, as a table, a file or a figure."""
 
 import argparse
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
 
 from fqi import dp
@@ -27,7 +28,8 @@ from fqi.mdp import MDP
 _is_csv_table = begins_with('state,value,action,"?q_')
 
 
-def main(arguments: Sequence[str]) -> int:
+def solve(arguments: Sequence[str]) -> int:
+    """Find an MDP's optimal values and policy, with a bound on their error."""
     flags = _parser().parse(arguments)
     if flags.columns:
         (flags.source,) = naming_columns([flags.source], flags.columns)
@@ -57,25 +59,29 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def _parser() -> Parser:
-    parser = Parser("solve", __doc__)
+    parser = Parser("solve", solve.__doc__)
     parser.usage = "%(prog)s SOURCE [flags]"
     parser.add_argument(
         "source", metavar="SOURCE", help="a name from `fqi list`, a file, gym:ID or my.py:make"
     )
-    for flag, metavar, default, text in (
-        ("--discount", "X", None, "from 0 to 1 [the MDP's own, else 0.95]"),
-        ("--horizon", "N", None, "steps of the printed return [the MDP's own, else 100]"),
-        ("--ent-wt", "X", 0, "weight of the entropy bonus [0]"),
-        (
-            "--tol",
-            "X",
-            None,
-            "largest error allowed in any Q [1e-8, scaled for tiny or huge values]",
-        ),
-        ("--max-iterations", "N", 100_000, "most sweeps and linear solves [100000]"),
-        ("--threads", "N", None, "for a large MDP [one per core]"),
-    ):
-        parser.add_argument(flag, type=number, default=default, metavar=metavar, help=text)
+    add_number = partial(parser.add_argument, type=number)
+    add_number("--discount", metavar="X", help="from 0 to 1 [the MDP's own, else 0.95]")
+    add_number(
+        "--horizon", metavar="N", help="steps of the printed return [the MDP's own, else 100]"
+    )
+    add_number("--ent-wt", metavar="X", default=0, help="weight of the entropy bonus [0]")
+    add_number(
+        "--tol",
+        metavar="X",
+        help="largest error allowed in any Q [1e-8, scaled for tiny or huge values]",
+    )
+    add_number(
+        "--max-iterations",
+        metavar="N",
+        default=100_000,
+        help="most sweeps and linear solves [100000]",
+    )
+    add_number("--threads", metavar="N", help="for a large MDP [one per core]")
     parser.add_argument("--json", action="store_true", help="print one JSON object instead")
     parser.add_argument(
         "--out", type=user_path, metavar="FILE", help="write a .csv or .parquet, a row per state"
@@ -101,7 +107,10 @@ def _check_outputs(flags: argparse.Namespace) -> None:
 
 
 def _settings(mdp: MDP, flags: argparse.Namespace) -> str:
-    return f"discount {mdp.discount:.15g}" + (f", ent_wt {flags.ent_wt}" if flags.ent_wt else "")
+    text = f"discount {mdp.discount:.15g}"
+    if flags.ent_wt:
+        text += f", ent_wt {flags.ent_wt}"
+    return text
 
 
 def _report(mdp: MDP, solution: dp.Solution, flags: argparse.Namespace) -> str:

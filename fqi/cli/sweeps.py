@@ -1,13 +1,9 @@
-"""Run fitted Q-iteration for every combination of the settings.
+"""The commands that make runs: `fqi sweep` and `fqi reproduce`.
 
-Run the studies of Fu et al. (2019), and test their claims.
-
-The flags that every command that makes runs has. They change no result.
-
-What a command prints and writes once its runs are made.
+Below them is what `fqi deep` shares with them: the flags that say where and how to make the runs,
+and the summary that follows.
 """
 
-import dataclasses
 import re
 from collections.abc import Sequence
 from dataclasses import fields
@@ -32,27 +28,20 @@ DEFAULT_GRID: dict[str, Sequence[object]] = {
 }
 
 
+_SUMMARY_FILE = "summary.csv"
+_FIGURE_FILE = "returns.png"
+_HEADER = r"run,(env,)?(agent,)?(wscheme,)?(arch,)?(seed,)?status,iterations_logged,"
+
+
 def sweep(arguments: Sequence[str]) -> int:
     """Run fitted Q-iteration for every combination of the settings."""
     parser = Parser("sweep", sweep.__doc__)
     add_options(parser)
     add_columns(parser, "the --data file, or else of the --env table")
-    parser.add_settings(dataclasses.fields(Settings), DEFAULT_GRID)
+    parser.add_settings(fields(Settings), DEFAULT_GRID)
     values = vars(parser.parse(arguments))
     options = take_options(values)
-    if columns := values.pop("columns"):
-        setting = "data" if any(map(dataset_file, values.get("data", ()))) else "env"
-        values[setting] = naming_columns(values.get(setting, ()), columns)
-    if "diagnostic" in values:  # they change no result, so every run gets them all
-        values["diagnostic"] = [list(dict.fromkeys(values["diagnostic"]))]
-    data_sets = [data for data in values.get("data", ()) if dataset_file(data)]
-    if data_sets and "env" not in values:
-        raise ValueError(
-            f"--data {data_sets[0]} needs --env, the MDP that it was logged on, since errors and "
-            "returns are measured there; it may be a table of transitions or my.py:make"
-        )
-    with parser.blaming_config():
-        jobs = plan_jobs(DEFAULT_GRID | values, options.out)
+    jobs = plan_jobs(_grid(values), options.out)
     check_sweep_outputs(summary_files(options.out), jobs, options)
     code = execute(jobs, options)
     if options.makes_all:
@@ -68,14 +57,18 @@ def reproduce(arguments: Sequence[str]) -> int:
     parser.add_argument("--preset", default="quick", help=f"{', '.join(PRESETS)} [quick]")
     add_options(parser, out="runs/paper")
     values = vars(parser.parse(arguments))
-    options, names = take_options(values), values["study"] or list(STUDIES)
+    options = take_options(values)
     if values["preset"] not in PRESETS:
         raise unknown_name("preset", values["preset"], PRESETS)
-    for name in set(names) - STUDIES.keys():
-        raise unknown_name("study", name, STUDIES)
+    names = values["study"] or list(STUDIES)
+    unknown = [name for name in names if name not in STUDIES]
+    if unknown:
+        raise unknown_name("study", unknown[0], STUDIES)
+
     preset = PRESETS[values["preset"]]
     studies = {name: plan_study(name, preset, options.out) for name in names}
-    jobs = list({job.folder: job for study in studies.values() for job in study}.values())
+    by_folder = {job.folder: job for study in studies.values() for job in study}
+    jobs = list(by_folder.values())  # a run that several studies need is made once
     outputs = _study_outputs(options.out / values["preset"], list(studies))
     check_sweep_outputs(outputs, jobs, options)
     code = execute(jobs, options)
@@ -88,15 +81,8 @@ def reproduce(arguments: Sequence[str]) -> int:
     return code
 
 
-def _study_outputs(folder: Path, studies: Sequence[str]) -> list[Output]:
-    """Each study's checks and figure."""
-    if folder.exists() and not folder.is_dir():
-        raise ValueError(f"{folder} is a file, where a folder is to go; choose another --out")
-    is_ours = {".csv": begins_with("claim,study,statement,"), ".png": may_be_our_figure}
-    return [Output(folder / (study + end), is_ours[end]) for study in studies for end in is_ours]
-
-
 def add_options(parser: Parser, out: str = "runs") -> None:
+    """Add the flags of `Options`, which change no result."""
     add = parser.add_argument
     workers, scheduler, shard = checked(_workers), checked(_scheduler), checked(Shard.parse)
     add("--out", type=user_path, default=Path(out), help=f"results folder [{out}]")
@@ -119,23 +105,6 @@ def take_options(values: dict[str, Any]) -> Options:
     if not given["scheduler"]:
         given["workers"] = min(given["workers"], usable_cores())
     return Options(**given)
-
-
-def _workers(text: str) -> int:
-    return COUNT.integer("workers", number(text))
-
-
-def _scheduler(text: str) -> str:
-    if not re.fullmatch(r"slurm|(\w+://)?[^\s/]+:\d{1,5}", text):
-        raise ValueError(
-            f"scheduler must be tcp://HOST:PORT, tls://HOST:PORT or slurm, not {text!r}"
-        )
-    require_extra("dask_jobqueue" if text == "slurm" else "distributed", "cluster")
-    return text
-
-
-_SUMMARY_FILE, _FIGURE_FILE = "summary.csv", "returns.png"
-_HEADER = r"run,(env,)?(agent,)?(wscheme,)?(arch,)?(seed,)?status,iterations_logged,"
 
 
 def check_sweep_outputs(outputs: Sequence[Output], jobs: Sequence[Job], options: Options) -> None:
@@ -168,9 +137,50 @@ def summarise(out: Path, *, overwrite: bool = False) -> None:
     print(f"Wrote {out / _SUMMARY_FILE} and {out / _FIGURE_FILE}")
 
 
+def _grid(values: dict[str, Any]) -> dict[str, Sequence[object]]:
+    """The values of each setting, from the flags of `fqi sweep`."""
+    if columns := values.pop("columns"):
+        setting = "data" if any(map(dataset_file, values.get("data", ()))) else "env"
+        values[setting] = naming_columns(values.get(setting, ()), columns)
+    if "diagnostic" in values:  # they change no result, so every run gets them all
+        values["diagnostic"] = [list(dict.fromkeys(values["diagnostic"]))]
+    data_sets = [data for data in values.get("data", ()) if dataset_file(data)]
+    if data_sets and "env" not in values:
+        raise ValueError(
+            f"--data {data_sets[0]} needs --env, the MDP that it was logged on, since errors and "
+            "returns are measured there; it may be a table of transitions or my.py:make"
+        )
+    return DEFAULT_GRID | values
+
+
+def _study_outputs(folder: Path, studies: Sequence[str]) -> list[Output]:
+    """Each study's checks and figure."""
+    if folder.exists() and not folder.is_dir():
+        raise ValueError(f"{folder} is a file, where a folder is to go; choose another --out")
+    outputs = []
+    for study in studies:
+        outputs.append(Output(folder / f"{study}.csv", begins_with("claim,study,statement,")))
+        outputs.append(Output(folder / f"{study}.png", may_be_our_figure))
+    return outputs
+
+
+def _workers(text: str) -> int:
+    return COUNT.integer("workers", number(text))
+
+
+def _scheduler(text: str) -> str:
+    if not re.fullmatch(r"slurm|(\w+://)?[^\s/]+:\d{1,5}", text):
+        raise ValueError(
+            f"scheduler must be tcp://HOST:PORT, tls://HOST:PORT or slurm, not {text!r}"
+        )
+    require_extra("dask_jobqueue" if text == "slurm" else "distributed", "cluster")
+    return text
+
+
 def _is_our_returns(path: Path) -> bool:
     """fqi 0.1.0 signed no figure. Its summary, which has no column `automatic`, vouches for it."""
-    summary, is_of_0_1_0 = path.with_name(_SUMMARY_FILE), begins_with(_HEADER + r"(?!.*automatic)")
+    summary = path.with_name(_SUMMARY_FILE)
+    is_of_0_1_0 = begins_with(_HEADER + r"(?!.*automatic)")
     if summary.is_file() and is_of_0_1_0(summary):
         return may_be_our_figure(path)
     return is_our_figure(path)

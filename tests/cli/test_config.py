@@ -76,8 +76,6 @@ def test_the_example(capsys):
     [
         ("lr = 0.1\nenv = cliffwalk", "Invalid value (at line 2"),
         ("wshceme = 'pi'", "wshceme: unknown key 'wshceme'; did you mean 'wscheme'?"),
-        ("wscheme = ['pi', 'unifrom']", "wscheme: unknown wscheme 'unifrom'"),
-        ("env = 'none.npz'", "env: none.npz: No such file"),
         ("lr = -1", "lr: lr must be a number above 0"),
         ("seed = '0 1'", "seed: '0 1' is not a number"),
         ("seed = true", "seed: 'True' is not a number"),
@@ -100,6 +98,20 @@ def test_errors_name_the_file_and_the_place(text, message, capsys):
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith(f"error: a.toml: {message}")
     assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("wscheme = ['pi', 'unifrom']", "unknown wscheme 'unifrom'; did you mean 'uniform'?"),
+        ("env = 'none.npz'", "study/none.npz: No such file"),
+    ],
+)
+def test_a_name_in_a_file_is_checked_as_a_flags_is(text, message, capsys):
+    Path("study").mkdir()
+    Path("study/a.toml").write_text(text)
+    assert main(["sweep", "--config", "study/a.toml"]) == 2
+    assert capsys.readouterr().err.startswith(f"error: {message}")
 
 
 def test_an_absurd_product_in_a_file_is_refused(capsys):
