@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 import os
 import time
 from collections import deque
@@ -23,12 +24,21 @@ Row = dict[str, int | float | str]
 
 
 class Logger:
-    """Collects one row at a time.
+    """Collects named values into rows, and writes each row when it is complete.
 
-    With a `snapshot_dir`, each row goes to progress.csv there, and as a table to debug.log. An
-    existing progress.csv is never overwritten. With `verbose`, the table is also printed.
-    With `tensorboard`, its numbers also go to an event file there.
     No file stays open, so there is nothing to close.
+
+    Args:
+        snapshot_dir: A folder in which each row goes to progress.csv, and as a table to debug.log.
+            An existing progress.csv is never overwritten. Without a folder, nothing is written.
+        verbose: Whether to print each row as a table.
+        tensorboard: Whether to write each row's numbers to an event file in the folder as well.
+
+    Example:
+        >>> logger = fqi.Logger()
+        >>> logger.record_tabular("loss", 0.25)
+        >>> logger.dump_tabular()
+        {'loss': 0.25}
     """
 
     def __init__(
@@ -54,11 +64,21 @@ class Logger:
             self._sinks.append(_TableSink(None))
 
     def record_tabular(self, key: str, value: Any) -> None:
-        """Set a column of the current row to a number (NumPy's and torch's too) or to text."""
+        """Set a column of the current row.
+
+        Args:
+            key: The column's name.
+            value: A number, which may be NumPy's or torch's, or a text. None becomes nan.
+        """
         self._row[str(key)] = _plain(key, value)
 
     def record_tabular_stats(self, key: str, values: ArrayLike) -> None:
-        """Record `key_mean`, `key_max` and `key_min`; nan if there are no values."""
+        """Record `<key>_mean`, `<key>_max` and `<key>_min`.
+
+        Args:
+            key: The start of the three columns' names.
+            values: An array of any shape. If it is empty, the columns are nan.
+        """
         array = real_array(f"column {key!r}", values)
         for name, statistic in (("mean", array.mean), ("max", array.max), ("min", array.min)):
             self.record_tabular(f"{key}_{name}", statistic() if array.size else np.nan)
@@ -66,9 +86,14 @@ class Logger:
     def record_tabular_moving(
         self, key: str, value: float, n: int = 100, fill_value: float | None = None
     ) -> None:
-        """Record `key_<n>_step_mean`, the mean of the last `n` values given for `key`.
+        """Record `<key>_<n>_step_mean`, the mean of the last `n` values given for `key`.
 
-        Until there are `n`, it is the mean of those so far, or is padded with `fill_value`.
+        Args:
+            key: The start of the column's name.
+            value: The newest value.
+            n: How many values to average.
+            fill_value: What stands in for the missing values until there are `n`. By default, the
+                mean is of those so far.
         """
         n = COUNT.integer("n", n)
         column = f"{key}_{n}_step_mean"
@@ -80,7 +105,11 @@ class Logger:
 
     @contextmanager
     def timer(self, key: str) -> Iterator[None]:
-        """Add the seconds that the block takes to the current row's `<key>_time`."""
+        """Add the seconds that a `with` block takes to the current row's `<key>_time`.
+
+        Args:
+            key: The start of the column's name.
+        """
         start = time.perf_counter()
         try:
             yield
@@ -89,7 +118,11 @@ class Logger:
             self._row[f"{key}_time"] = earlier + time.perf_counter() - start
 
     def dump_tabular(self) -> Row:
-        """Write the current row, return it, and start an empty one."""
+        """Write the current row, and start an empty one.
+
+        Returns:
+            The row that was written, as a dict from names to values.
+        """
         row, self._row = self._row, {}
         if row:
             for sink in self._sinks:
@@ -97,10 +130,20 @@ class Logger:
         return row
 
 
+def format_row(row: Row) -> str:
+    """A row as a table of names and values. tabulate would take longer than a small iteration."""
+    texts = {key: f"{x:.6g}" if isinstance(x, float) else str(x) for key, x in row.items()}
+    key_width = max(map(len, texts), default=0)
+    text_width = max(map(len, texts.values()), default=0)
+    rule = f"{'-' * key_width}  {'-' * text_width}"
+    lines = [f"{key.ljust(key_width)}  {text.rjust(text_width)}" for key, text in texts.items()]
+    return "\n".join([rule, *lines, rule])
+
+
 def _plain(key: str, value: Any) -> int | float | str:
     if value is None:
         return np.nan
-    if hasattr(value, "item") and np.prod(np.shape(value)) == 1:
+    if hasattr(value, "item") and math.prod(np.shape(value)) == 1:
         value = value.item()
     if not isinstance(value, int | float | str):
         raise ValueError(f"column {key!r} takes one number or a text, not {type(value).__name__}")
@@ -123,9 +166,10 @@ class _CsvSink:
     def write(self, row: Row) -> None:
         if not row.keys() <= self._columns.keys():
             self._widen({**self._columns, **dict.fromkeys(row)})
+        values = [row.get(column, np.nan) for column in self._columns]
+        cells = [spreadsheet_text(x) if isinstance(x, str) else x for x in values]
         with self._path.open("ab") as file:
-            cells = [row.get(column, np.nan) for column in self._columns]
-            file.write(_csv([[spreadsheet_text(c) if isinstance(c, str) else c for c in cells]]))
+            file.write(_csv([cells]))
 
     def _widen(self, columns: dict[str, None]) -> None:
         gaps = ["nan"] * (len(columns) - len(self._columns))
@@ -148,7 +192,7 @@ class _TableSink:
     """Appends each row as a two-column table to a file, or prints it."""
 
     def __init__(self, path: Path | None) -> None:
-        self._path = path and path.absolute()
+        self._path = None if path is None else path.absolute()
 
     def write(self, row: Row) -> None:
         if self._path is None:
@@ -169,7 +213,7 @@ class _EventSink:
         from tensorboard.compat.proto.event_pb2 import Event
         from tensorboard.summary.writer.record_writer import RecordWriter
 
-        numbers = {key: x for key, x in row.items() if not isinstance(x, str) and x == x}
+        numbers = {key: x for key, x in row.items() if not (isinstance(x, str) or math.isnan(x))}
         step = numbers.get("env_steps", numbers.get("step", self._rows))
         event = Event(wall_time=time.time(), step=int(step))
         for key, number in numbers.items():
@@ -177,11 +221,3 @@ class _EventSink:
         with self._path.open("ab") as file:
             RecordWriter(file).write(event.SerializeToString())
         self._rows += 1
-
-
-def format_row(row: Row) -> str:
-    """A row as a table of names and values."""
-    from tabulate import tabulate
-
-    cells = [(key, f"{x:.6g}" if isinstance(x, float) else str(x)) for key, x in row.items()]
-    return str(tabulate(cells, disable_numparse=True, colalign=("left", "right")))
