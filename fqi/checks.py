@@ -6,10 +6,12 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+
+ArrayT = TypeVar("ArrayT", bound=NDArray[Any])
 
 
 @dataclass(frozen=True)
@@ -21,11 +23,13 @@ class Interval:
     exclude_low: bool = False
 
     def number(self, name: str, value: object) -> float:
+        """`value` as a float, if it is in the interval."""
         if not (isinstance(value, Real) and self._holds(value)):
             raise ValueError(f"{name} must be a number {self}, not {_shown(value)}")
         return float(value) + 0.0  # -0.0 becomes 0.0
 
     def integer(self, name: str, value: object) -> int:
+        """`value` as an int, if it is a whole number in the interval."""
         if not (isinstance(value, Real) and self._holds(value) and value % 1 == 0):
             raise ValueError(f"{name} must be a whole number {self}, not {_shown(value)}")
         return int(value) if isinstance(value, Integral) else int(float(value))
@@ -37,7 +41,9 @@ class Interval:
             return False
         if isinstance(value, bool) or not math.isfinite(number):
             return False
-        return self.low <= number <= self.high and not (self.exclude_low and number == self.low)
+        if self.exclude_low:
+            return self.low < number <= self.high
+        return self.low <= number <= self.high
 
     def __str__(self) -> str:
         lower = f"above {self.low}" if self.exclude_low else f"of at least {self.low}"
@@ -54,9 +60,9 @@ def _shown(value: object) -> str:
     return repr(value.item() if isinstance(value, np.generic) else value)
 
 
-def switch(name: str, value: object) -> bool:
+def switch(name: str, value: Any) -> bool:
     """`value`, if it is true or false: Python's, NumPy's or torch's."""
-    if hasattr(value, "item") and np.shape(value) == ():  # type: ignore[call-overload]
+    if hasattr(value, "item") and np.shape(value) == ():
         value = value.item()
     if not isinstance(value, bool):
         raise ValueError(f"{name} must be true or false, not {value!r}")
@@ -112,7 +118,12 @@ def real_array(
     return array if array.flags.aligned else array.copy()
 
 
-def read_only(array: NDArray[np.float64]) -> NDArray[np.float64]:
-    """The same array, locked, so that a user's code cannot change what other code sees."""
+def first_true(mask: NDArray[np.bool_]) -> int | None:
+    """The flat index of the first true entry, or None. A message names the first bad value."""
+    return int(mask.argmax()) if mask.any() else None
+
+
+def read_only(array: ArrayT) -> ArrayT:
+    """The same array, read-only, so that a user's code cannot change what other code sees."""
     array.flags.writeable = False
     return array

@@ -1,7 +1,4 @@
-"""Users' files: their paths, and writing them whole or not at all, with text kept as text.
-
-A user's source: whether it names a file, and which one an error or a warning is about.
-"""
+"""Users' files: naming them in errors, and writing them whole or not at all."""
 
 import os
 import uuid
@@ -17,6 +14,24 @@ SIGNATURE = "Drawn by fqi"  # in the metadata of a figure or a film
 def expand_home(path: str | os.PathLike[str]) -> Path:
     """With `~` or `~user` replaced. Path.expanduser would raise on a name such as `~old`."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+@contextmanager
+def reading(source: object) -> Iterator[None]:
+    """Put the name of `source` before each message, and report a failure to read as bad input.
+
+    Warnings wait until the source has been read, so that a broken one gets a single message.
+    """
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        try:
+            yield
+        except OSError as error:
+            raise ValueError(f"{source}: {error.strerror or error}") from None
+        except ValueError as error:
+            raise ValueError(f"{source}: {error}") from None
+    for warning in caught:
+        warnings.warn(f"{source}: {warning.message}", warning.category, stacklevel=4)
 
 
 @contextmanager
@@ -41,21 +56,3 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 def spreadsheet_text(text: str) -> str:
     """Put an apostrophe before text that a spreadsheet would run as a formula."""
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
-
-
-@contextmanager
-def reading(source: object) -> Iterator[None]:
-    """Put the name of `source` before each message, and report a failure to read as bad input.
-
-    Warnings wait until the source has been read, so that a broken one gets a single message.
-    """
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", UserWarning)
-        try:
-            yield
-        except OSError as error:
-            raise ValueError(f"{source}: {error.strerror or error}") from None
-        except ValueError as error:
-            raise ValueError(f"{source}: {error}") from None
-    for warning in caught:
-        warnings.warn(f"{source}: {warning.message}", warning.category, stacklevel=4)

@@ -1,7 +1,4 @@
-"""How much of the machine there is to use.
-
-A tqdm bar that suits standard error, whether that is a terminal or a log file.
-"""
+"""What fqi asks of the machine that it runs on: its cores, and a progress bar on its terminal."""
 
 import os
 import sys
@@ -12,7 +9,9 @@ from fqi.checks import COUNT
 
 def usable_cores() -> int:
     """The cores that this process may run on."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def thread_count(wanted: int | None) -> int:
@@ -21,7 +20,10 @@ def thread_count(wanted: int | None) -> int:
 
 
 def progress_bar(description: str, layout: str, total: int | None = None) -> Any:
-    """`layout` is tqdm's bar_format. With a `total` of 0, there is nothing to show."""
+    """A tqdm bar that suits standard error, whether that is a terminal or a log file.
+
+    `layout` is tqdm's bar_format. With a `total` of 0, there is nothing to show.
+    """
     from tqdm import tqdm
 
     try:

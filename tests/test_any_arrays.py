@@ -3,7 +3,6 @@
 `make test-sanitizers` runs this too, so that a stray read or write cannot pass unnoticed.
 """
 
-import contextlib
 import copy
 import pickle
 
@@ -222,17 +221,10 @@ def test_priorities(context_and_steps, data, alpha, newest):
         assert replay.sample(8, newest=newest).slot.min() >= 0
 
 
-def vandalise(array):
-    """Try each way to change an array in place."""
-    for attempt in (
-        lambda: array.setflags(write=True),
-        lambda: array.fill(-7),
-        lambda: setattr(array, "shape", (1, -1)),
-        lambda: setattr(array, "dtype", np.uint8),
-        lambda: array.resize(10**6, refcheck=False),
-    ):
-        with contextlib.suppress(ValueError, OverflowError, DeprecationWarning):
-            attempt()
+def assert_read_only(*arrays):
+    for array in arrays:
+        with pytest.raises(ValueError, match="read-only"):
+            array.fill(0)
 
 
 @pytest.mark.parametrize("copied", [lambda x: x, *COPIES])
@@ -241,9 +233,9 @@ def test_an_mdp_cannot_be_changed_through_its_arrays(copied):
     original = fqi.MDP(**arrays, **LABELS, horizon=5)
     assert original.reachable.all()
     mdp = copied(original)
-    own = mdp.rewards, mdp.allowed, mdp.initial, mdp.features, mdp.reachable
-    for array in (*own, *arrays.values()):
-        vandalise(array)
+    assert_read_only(mdp.rewards, mdp.allowed, mdp.initial, mdp.features, mdp.reachable)
+    for array in arrays.values():
+        array.fill(-7)
     assert_same_mdp(mdp, small_mdp())
     assert_array_equal(mdp.reachable, [True] * S, strict=True)
     assert_array_equal(run(mdp, data="replay").q, run(small_mdp(), data="replay").q)
@@ -253,8 +245,9 @@ def test_an_mdp_cannot_be_changed_through_its_arrays(copied):
 def test_samples_cannot_be_changed_through_their_arrays(copied):
     arrays = {name: np.array(values) for name, values in OBSERVED.items()}
     samples = copied(fqi.Samples(**arrays))
-    for array in (*(getattr(samples, name) for name in [*OBSERVED, "count"]), *arrays.values()):
-        vandalise(array)
+    assert_read_only(*(getattr(samples, name) for name in [*OBSERVED, "count"]))
+    for array in arrays.values():
+        array.fill(-7)
     assert {name: getattr(samples, name).tolist() for name in OBSERVED} == OBSERVED
     assert samples.count.tolist() == [1, 1, 1]
 

@@ -26,7 +26,7 @@ from fqi.dp.choices import EndlessError
 from fqi.dp.direct import Direct
 from fqi.dp.operators import checked_policy, table_shape
 from fqi.mdp import MDP, Table
-from fqi.mdp.record import label
+from fqi.mdp.transitions import label
 from fqi.system import thread_count
 
 PATIENCE_SWEEPS = 4000  # enough for any MDP at γ = 0.99

@@ -35,13 +35,13 @@ from fqi.envs.tables import (
 )
 from fqi.envs.text import ENDS, TABLE_COLUMNS, Chosen
 from fqi.mdp import MDP
-from fqi.mdp.record import label
 from fqi.mdp.transitions import (
     END,
     MAX_SIZE,
     Listed,
     allowed_pairs,
     check_size,
+    label,
     loosely_rescaled,
     normalised,
 )

@@ -1,4 +1,9 @@
-"""The MDP record. S is the number of states, A of actions and D of features."""
+"""Finite MDPs, and transitions that were observed in them.
+
+record.py has the `MDP`, and samples.py has `Samples`. transitions.py checks and stores the
+transitions, builders.py finds them in matrices or a step function, and npz.py and archive.py read
+and write the file.
+"""
 
 from fqi.mdp.npz import read_npz
 from fqi.mdp.record import DISCOUNTS, HORIZONS, MDP, Table

@@ -87,6 +87,7 @@ def _check_bytes(size: int) -> None:
 
 
 def _narrowed(array: NDArray[Any]) -> NDArray[Any]:
-    wide = array.dtype.kind in "iu" and array.itemsize > 4 and array.size
-    fits = wide and int(array.min()) >= -(2**31) and int(array.max()) < 2**31
+    if array.dtype.kind not in "iu" or array.itemsize <= 4 or not array.size:
+        return array
+    fits = int(array.min()) >= -(2**31) and int(array.max()) < 2**31
     return array.astype(np.int32) if fits else array

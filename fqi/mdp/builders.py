@@ -1,11 +1,7 @@
-"""From dense or sparse transition matrices to a list of transitions. Sparse input stays sparse.
+"""Two other ways to state an MDP, each turned into the list of transitions that `MDP` takes.
 
-A user's SciPy matrix, checked before SciPy converts it.
-
-SciPy lets a matrix hold arrays that do not fit together, and its compiled code then writes past
-their ends. Even its own full check misses some, such as an `indptr` of [0, 5, 0].
-
-From a function `step(state, action)` to the transitions of the states that it can reach.
+`list_transitions` reads matrices P and R, dense or sparse. `enumerate_steps` searches the states
+that a function `step(state, action)` can reach.
 """
 
 from array import array
@@ -14,15 +10,14 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fqi.checks import COUNT, real_array, unknown_name
-from fqi.mdp.transitions import END, check_size, with_every_action
+from fqi.mdp.transitions import END, Numbers, check_size, with_every_action
 
 # The axes that hold s, a and s'.
 _LAYOUTS = {"state_first": (0, 1, 2), "action_first": (1, 0, 2), "action_last": (0, 2, 1)}
 
-_Numbers = NDArray[np.float64]
+Step = Callable[[Any, Any], Any]
 
 
 def list_transitions(P: Any, R: Any, layout: str | None) -> dict[str, Any]:
@@ -38,7 +33,8 @@ def list_transitions(P: Any, R: Any, layout: str | None) -> dict[str, Any]:
         R = _by_rows(R, matrix.shape)
     check_size("pairs", matrix.shape[0])
     num_pairs, num_states = matrix.shape
-    shape = (num_states, num_pairs // num_states)
+    num_actions = num_pairs // num_states
+    shape = (num_states, num_actions)
     pair, successor, prob = matrix.row, matrix.col, matrix.data
     if isinstance(R, list | tuple) and (layout == "action_first" or is_list_of_sparse):
         R = _from_vectors(R, shape)
@@ -54,7 +50,7 @@ def list_transitions(P: Any, R: Any, layout: str | None) -> dict[str, Any]:
         pair, successor = np.append(pair, empty), np.append(successor, np.zeros_like(empty))
         prob = np.append(prob, np.zeros(empty.size))
         reward = np.append(reward, np.where(forbidden, -np.inf, 0))
-    state, action = np.divmod(pair, shape[1])
+    state, action = np.divmod(pair, num_actions)
     return {
         "state": state,
         "action": action,
@@ -88,17 +84,19 @@ def _by_rows(R: Any, shape: tuple[int, int]) -> Any:
 
     if _is_sparse(R):
         return R
+    num_pairs, num_states = shape
     R = real_array("R", R)
-    if R.shape == shape[:1]:
-        return R.reshape(shape[1], -1)
+    if R.shape == (num_pairs,):
+        return R.reshape(num_states, -1)
     return sparse.coo_array(R) if R.shape == shape else R
 
 
 def _is_sparse(matrices: Any) -> bool:
     from scipy import sparse
 
-    several = isinstance(matrices, list | tuple)
-    return any(map(sparse.issparse, matrices)) if several else bool(sparse.issparse(matrices))
+    if isinstance(matrices, list | tuple):
+        return any(sparse.issparse(matrix) for matrix in matrices)
+    return bool(sparse.issparse(matrices))
 
 
 def _pair_rows(name: str, matrices: Any, layout: str | None) -> Any:
@@ -109,7 +107,7 @@ def _pair_rows(name: str, matrices: Any, layout: str | None) -> Any:
         shape = matrices.shape
         if len(shape) != 2 or 0 in shape or shape[0] % shape[1]:
             raise ValueError(f"a sparse {name} must have shape (S * A, S), not {shape}")
-        return checked_coo(name, matrices)
+        return _checked_coo(name, matrices)
     if _is_sparse(matrices):
         return _interleaved(name, matrices)
     dense = real_array(name, matrices)
@@ -130,16 +128,17 @@ def _interleaved(name: str, matrices: Sequence[Any]) -> Any:
     """From an (S, S) matrix for each action, of which some may be dense."""
     from scipy import sparse
 
-    size, blocks = next(filter(sparse.issparse, matrices)).shape[0], []
+    size = next(filter(sparse.issparse, matrices)).shape[0]
+    blocks = []
     for a, given in enumerate(matrices):
         matrix = given if sparse.issparse(given) else real_array(f"{name}[{a}]", given)
         if matrix.shape != (size, size) or not size:
             expected = f"{size} x {size}" if size else "square and not empty"
             raise ValueError(f"{name}[{a}] must be {expected}, not {matrix.shape}")
-        is_sparse = sparse.issparse(matrix)
-        blocks.append(
-            checked_coo(f"{name}[{a}]", matrix) if is_sparse else sparse.coo_array(matrix)
-        )
+        if sparse.issparse(matrix):
+            blocks.append(_checked_coo(f"{name}[{a}]", matrix))
+        else:
+            blocks.append(sparse.coo_array(matrix))
     stacked = sparse.vstack(blocks, format="coo")
     action, state = np.divmod(stacked.row.astype(np.int64), size)
     rows = state * len(blocks) + action
@@ -150,35 +149,42 @@ def _from_vectors(R: Sequence[Any], shape: tuple[int, int]) -> Any:
     """Beside a matrix for each action, a list may hold a vector for each action, or each state."""
     if _is_sparse(R):
         return R
+    num_states, num_actions = shape
     rewards = real_array("R", R)
-    if rewards.shape != shape[::-1]:
+    if rewards.shape != (num_actions, num_states):
         return rewards
-    if shape[0] == shape[1] and not np.array_equal(rewards, rewards.T, equal_nan=True):
+    if num_states == num_actions and not np.array_equal(rewards, rewards.T, equal_nan=True):
         raise ValueError(
-            f"with {shape[0]} states and as many actions, the list R could have a row per state "
+            f"with {num_states} states and as many actions, the list R could have a row per state "
             "or per action; pass np.array(R) for R[s][a], or np.transpose(R) for R[a][s]"
         )
     return rewards.T
 
 
-def _pair_rewards(R: Any, shape: tuple[int, int]) -> _Numbers | None:
+def _pair_rewards(R: Any, shape: tuple[int, int]) -> Numbers | None:
     """The (S, A) rewards, or None if there is one for each transition."""
     if _is_sparse(R):
         return None
     rewards = real_array("R", R)
     if rewards.ndim == 3:
         return None
-    if rewards.shape == shape[:1]:
-        return np.repeat(rewards[:, None], shape[1], axis=1)
+    num_states, num_actions = shape
+    if rewards.shape == (num_states,):
+        return np.repeat(rewards[:, None], num_actions, axis=1)
     if rewards.shape != shape:
         raise ValueError(
-            f"R must have shape ({shape[0]},) or {shape}, or be laid out as P, not {rewards.shape}"
+            f"R must have shape ({num_states},) or {shape}, or be laid out as P, "
+            f"not {rewards.shape}"
         )
     return rewards
 
 
-def checked_coo(name: str, matrix: Any) -> Any:
-    """The same matrix in COO form, with float64 entries. It may share the original's arrays."""
+def _checked_coo(name: str, matrix: Any) -> Any:
+    """The same matrix in COO form, with float64 entries. It may share the original's arrays.
+
+    SciPy lets a matrix hold arrays that do not fit together, and its compiled code then writes past
+    their ends. Even its own full check misses some, such as an `indptr` of [0, 5, 0].
+    """
     from scipy import sparse
 
     try:
@@ -209,9 +215,6 @@ def _rebuilt(matrix: Any) -> Any:
     return matrix
 
 
-Step = Callable[[Any, Any], Any]
-
-
 def enumerate_steps(
     step: Step, start: Any, actions: Iterable[Any], max_states: int
 ) -> tuple[list[Any], dict[str, Any]]:
@@ -235,9 +238,9 @@ def enumerate_steps(
     rank = np.append(np.argsort(order), END)  # so that rank[END] is END
     initial = np.zeros(len(states))
     initial[rank[: len(starts)]] = real_array("start", list(starts.values()), (len(starts),))
-    states, state = [states[i] for i in order], rank[state]
+    states = [states[i] for i in order]
     transitions = {
-        "state": state,
+        "state": rank[state],
         "action": action,
         "next_state": rank[next_state],
         "prob": prob,
@@ -255,9 +258,10 @@ def _search(
 ) -> Sequence["array[Any]"]:
     """List state, action, next state, probability and reward, adding new states to `states`."""
     index = {state: s for s, state in enumerate(states)}
-    listed: list[array[Any]] = [array(kind) for kind in "iiidd"]
+    listed: list[array[Any]] = [array(kind) for kind in "iiidd"]  # far smaller than lists
+    count = 0
     for s, state in enumerate(states):  # the list grows as this goes
-        listed_before = len(listed[0])
+        count_before = count
         for a, action in enumerate(actions):
             result = step(state, action)
             if isinstance(result, Iterator):  # so that an error inside it is not taken for ours
@@ -266,6 +270,7 @@ def _search(
                 outcomes = _outcomes(result)
             except ValueError as error:
                 raise ValueError(f"step({state!r}, {action!r}): {error}") from None
+            count += len(outcomes)
             for prob, reached, reward, done in outcomes:
                 moves = prob != 0 and not done
                 s_next = index.setdefault(reached, len(states)) if moves else END
@@ -273,12 +278,12 @@ def _search(
                     states.append(reached)
                 for column, value in zip(listed, (s, a, s_next, prob, reward), strict=True):
                     column.append(value)
-        if len(listed[0]) == listed_before:
+        if count == count_before:
             raise ValueError(
                 f"state {state!r} has no allowed action; if the episode ends there, "
                 "set done in the steps that lead to it"
             )
-        check_size("transitions", len(listed[0]))
+        check_size("transitions", count)
         if len(states) > max_states:
             raise ValueError(
                 f"step reaches more than {max_states:,} states, such as {states[-1]!r}; "
@@ -295,7 +300,7 @@ def _outcomes(result: Any) -> list[tuple[float, Any, float, Any]]:
         outcomes = [(float(p), reached, float(r), done) for p, reached, r, done in listed]
     except (TypeError, ValueError, OverflowError, RuntimeError):  # the last is torch's
         outcomes = None
-    if outcomes is None or not all(_is_flag(outcome[3]) for outcome in outcomes):
+    if outcomes is None or not all(_is_flag(done) for _, _, _, done in outcomes):
         raise ValueError(
             "it must return (next_state, reward, done), or a list of "
             f"(probability, next_state, reward, done), not {result!r:.200}"
@@ -310,12 +315,12 @@ def _is_flag(value: Any) -> bool:
     return isinstance(value, int | np.integer | np.bool_) and value in (0, 1)
 
 
-def _hashable(state: Any, role: str) -> Hashable:
+def _hashable(state: Hashable, role: str) -> Hashable:
     try:
         hash(state)
     except TypeError:
         raise ValueError(f"{role} {state!r:.200} is not hashable; make it a tuple") from None
-    return state  # type: ignore[no-any-return]
+    return state
 
 
 def _names(values: list[Any]) -> list[str] | None:

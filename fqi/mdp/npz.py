@@ -39,8 +39,11 @@ def read_npz(
     if is_bridge and legacy:
         return _deterministic(arrays.pop("transitions"), arrays.pop("rewards"), **arrays)
     if is_bridge:
-        asked = {"discount": discount, "horizon": horizon}
-        return _from_bridge(path, **arrays | {k: x for k, x in asked.items() if x is not None})
+        if discount is not None:
+            arrays["discount"] = discount
+        if horizon is not None:
+            arrays["horizon"] = horizon
+        return _from_bridge(path, **arrays)
     try:
         return MDP(**arrays)
     except UnexplainedSumError as error:
@@ -54,7 +57,9 @@ def read_npz(
 def _read_known(archive: Archive, required: tuple[str, ...]) -> dict[str, Any]:
     known = (*required, *_OPTIONAL)
     arrays: dict[str, Any] = archive.read([name for name in archive.names if name in known])
-    arrays |= {name: arrays[name].item() for name in _SCALARS if np.size(arrays.get(name, ())) == 1}
+    for name in _SCALARS:
+        if name in arrays and arrays[name].size == 1:
+            arrays[name] = arrays[name].item()
     check_version(arrays.get("format_version", FORMAT_VERSION), FORMAT_VERSION)
     if missing := [name for name in required if name not in arrays]:
         advice = "; for matrices P and R, use fqi.MDP.from_arrays" if "P" in archive.names else ""
@@ -128,7 +133,9 @@ def _horizon_matters(mdp: MDP, successor: NDArray[np.int32]) -> bool:
 
 def _with_time(mdp: MDP, successor: NDArray[np.int32]) -> MDP:
     """The MDP whose state "s@t" is s after t steps, and which ends at the horizon."""
-    layers, links, count = [np.zeros(1, dtype=np.int32)], [], 1
+    layers = [np.zeros(1, dtype=np.int32)]  # the old states that each step can reach
+    links = []  # each layer's successors, as new states
+    count = 1
     while len(layers) < mdp.horizon:
         reached = successor[layers[-1]]
         layers.append(np.unique(reached[reached != END]))

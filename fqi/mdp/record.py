@@ -1,10 +1,7 @@
-"""Arrays as attributes that cannot be changed, since the kernels trust what they hold.
+"""A finite MDP: transitions P(s'|s,a), rewards r(s,a), a start distribution, γ and a horizon.
 
-A finite MDP, validated once and then immutable: the kernels trust what it holds.
-
-An MDP's transitions as a SciPy matrix.
-
-An MDP's fields other than its transitions: each is checked, and given one type.
+S is the number of states, A of actions and D of features. The constructor copies and checks what it
+is given. After that the MDP cannot change, so the kernels can trust what it holds.
 """
 
 import copy
@@ -19,7 +16,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from fqi import _core
-from fqi.checks import COUNT, FRACTION, Interval, plain_array, real_array
+from fqi.checks import COUNT, FRACTION, Interval, first_true, plain_array, read_only, real_array
 from fqi.mdp.archive import write_archive
 from fqi.mdp.builders import Step, enumerate_steps, list_transitions
 from fqi.mdp.transitions import (
@@ -29,45 +26,13 @@ from fqi.mdp.transitions import (
     check_size,
     checked_list,
     in_order,
+    label,
     listed_shape,
     normalised,
     rescaled,
     sparse_rows,
     split_rewards,
 )
-
-
-def locked(array: NDArray[Any]) -> NDArray[Any]:
-    """A read-only array that owns its data, so that no view of it can be unlocked."""
-    owner: NDArray[Any] = np.require(array, requirements=["C", "OWNDATA"])
-    owner.flags.writeable = False
-    return owner
-
-
-class _View:
-    """An attribute that gives a new view of the `locked` array stored under its name, or None.
-
-    The array itself could be unlocked, and even a read-only one reshaped or resized in place.
-    """
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
-
-    def __get__(self, instance: object, owner: type) -> Any:
-        if instance is None:
-            return self
-        array = vars(instance)[self._name]
-        return None if array is None else array.view()
-
-    def __set__(self, instance: object, value: object) -> NoReturn:
-        # Without this method, the stored array would take precedence over __get__.
-        raise AttributeError(f"{self._name} cannot be changed")
-
-
-def view() -> Any:
-    """A _View, for an attribute that is annotated with its array's type."""
-    return _View()
-
 
 Table = NDArray[np.float64]  # one number per pair: (S, A)
 
@@ -77,23 +42,51 @@ DISCOUNTS, HORIZONS = FRACTION, Interval(1, 10**6)
 
 
 class MDP:
-    """A sparse MDP, from one entry of `state`, `action`, `next_state` and `prob` per transition.
+    """A finite Markov decision process, stored sparsely. It cannot be changed.
 
-    A `next_state` of -1 ends the episode. `reward` is (S, A), or has an entry per transition too;
-    then a sample gets the reward of the entry that was drawn, and a pair without entries is
-    forbidden. A reward of -inf forbids the action. `mdp.rewards` is the expectation, (S, A).
-    Without `initial`, (S,), episodes start anywhere with equal probability. Without `features`,
-    (S, D), states are one-hot.
+    The constructor takes a list of transitions: `state`, `action`, `next_state` and `prob` have one
+    entry for each. `MDP.from_arrays`, `MDP.from_step` and `fqi.load_mdp` take other forms.
+
+    Args:
+        state: Where each transition starts.
+        action: The action that it belongs to.
+        next_state: Where it leads. A value of -1 ends the episode.
+        prob: Its probability. Those of each allowed pair must sum to 1.
+        reward: An (S, A) table, in which -inf forbids the action. It may instead have an entry per
+            transition. Then a sample gets the reward of the entry that was drawn, and a pair
+            without entries is forbidden.
+        initial: The probability of starting in each state, (S,). The default is uniform.
+        features: What a network sees of each state, (S, D). The default is one-hot.
+        horizon: The most steps in an episode. The default is 100.
+        discount: γ, from 0 to 1. The default is 0.95.
+        state_names: A name for each state, for messages and tables.
+        action_names: A name for each action.
+        grid_shape: (height, width), if state y * width + x is a cell of a grid that can be drawn.
+
+    Attributes:
+        num_states: S.
+        num_actions: A.
+        rewards: The expected reward of each pair, (S, A), with -inf where it is forbidden.
+        allowed: Which pairs are allowed, (S, A).
+        initial: The probability of starting in each state, (S,).
+        features: (S, D) in float32, or None if states are one-hot.
+
+    Example:
+        In state 0, action 0 stays, and action 1 earns 1 and ends the episode.
+
+        >>> mdp = fqi.MDP([0, 0], [0, 1], [0, -1], [1, 1], reward=[[0, 1]], discount=0.5)
+        >>> fqi.solve(mdp).q.round(3)
+        array([[0.5, 1. ]])
     """
 
     num_states: int
     num_actions: int
     discount: float
     horizon: int
-    rewards: Table = view()
-    allowed: NDArray[np.bool_] = view()
-    initial: NDArray[np.float64] = view()
-    features: NDArray[np.float32] | None = view()
+    rewards: Table
+    allowed: NDArray[np.bool_]
+    initial: NDArray[np.float64]
+    features: NDArray[np.float32] | None
     state_names: tuple[str, ...] | None
     action_names: tuple[str, ...] | None
     grid_shape: tuple[int, ...] | None  # (height, width)
@@ -118,16 +111,16 @@ class MDP:
         action_names: Sequence[str] | None = None,
         grid_shape: Sequence[int] | None = None,
     ) -> None:
-        rewards = checked_rewards(reward)
+        rewards = _checked_rewards(reward)
         per_transition = rewards.ndim == 1
         shape = listed_shape(state, action, rewards.size) if per_transition else rewards.shape
         num_states, num_actions = shape
         self._set(
             num_states=num_states,
             num_actions=num_actions,
-            state_names=checked_names("state_names", state_names, num_states),
-            action_names=checked_names("action_names", action_names, num_actions),
-            grid_shape=checked_grid_shape(grid_shape, num_states),
+            state_names=_checked_names("state_names", state_names, num_states),
+            action_names=_checked_names("action_names", action_names, num_actions),
+            grid_shape=_checked_grid_shape(grid_shape, num_states),
             discount=DEFAULT_DISCOUNT,
             horizon=DEFAULT_HORIZON,
             features=None,
@@ -143,14 +136,15 @@ class MDP:
             rewards, outcomes = split_rewards(listed, rewards, allowed)
             self._check_finite(rewards, allowed)
         else:
-            rewards, outcomes, allowed = rewards.copy(), None, rewards != -np.inf
+            rewards, outcomes = rewards.copy(), None
+            allowed = rewards != -np.inf
             self._check_finite(rewards, allowed)
             self._check_allowed(allowed)
             listed = normalised(listed, allowed, self._place)
         self._set(
             rewards=rewards,
             allowed=allowed,
-            initial=checked_initial(initial, num_states),
+            initial=_checked_initial(initial, num_states),
             _transitions=sparse_rows(listed, shape),
             _outcomes=outcomes,
         )
@@ -167,11 +161,26 @@ class MDP:
         horizon: int | None = None,
         discount: float | None = None,
     ) -> "MDP":
-        """An MDP from transition and reward matrices.
+        """Make an MDP from transition and reward matrices.
 
-        `P` is a sparse (S * A, S) matrix whose row s * A + a is (s, a), a list of A sparse (S, S)
-        matrices, or a dense array with a `layout`: "state_first" for P[s, a, s'], "action_first"
-        for P[a, s, s'], "action_last" for P[s, s', a]. `R` is (S,), (S, A), or laid out like `P`.
+        Args:
+            P: A sparse (S * A, S) matrix whose row s * A + a is the pair (s, a), a list of A sparse
+                (S, S) matrices, or a dense array with three axes.
+            R: The rewards: (S,), (S, A), or laid out like `P`.
+            layout: The axes of a dense array: "state_first" for P[s, a, s'], "action_first" for
+                P[a, s, s'], or "action_last" for P[s, s', a].
+            initial: The probability of starting in each state, (S,). The default is uniform.
+            features: What a network sees of each state, (S, D). The default is one-hot.
+            horizon: The most steps in an episode. The default is 100.
+            discount: γ. The default is 0.95.
+
+        Returns:
+            The MDP. Sparse input is never made dense.
+
+        Example:
+            >>> stay, swap = [[1, 0], [0, 1]], [[0, 1], [1, 0]]
+            >>> fqi.MDP.from_arrays([stay, swap], R=[0, 1], layout="action_first")
+            MDP(2 states, 2 actions, discount=0.95, horizon=100)
         """
         return cls(
             **list_transitions(P, R, layout),
@@ -193,11 +202,28 @@ class MDP:
         discount: float | None = None,
         max_states: int = 1_000_000,
     ) -> "MDP":
-        """The MDP of the states that `step(state, action)` can reach, named by `str`.
+        """Make an MDP by trying each action in each state that a step function can reach.
 
-        `step` returns (next_state, reward, done), or a list of (probability, next_state, reward,
-        done). An empty list forbids the action. States are any hashable values. `start` is one,
-        or a dict from states to probabilities. `features` takes a state, and returns D numbers.
+        Args:
+            step: `step(state, action)` returns (next_state, reward, done), or a list of
+                (probability, next_state, reward, done). An empty list forbids the action. States
+                are any hashable values.
+            start: The first state, or a dict from first states to their probabilities.
+            actions: The actions, as `step` takes them.
+            features: A function from a state to D numbers. The default is one-hot.
+            horizon: The most steps in an episode. The default is 100.
+            discount: γ. The default is 0.95.
+            max_states: The search gives up with an error when it has found more states than this.
+
+        Returns:
+            The MDP, with its states and actions named by `str`.
+
+        Example:
+            >>> def step(position, move):
+            ...     position = max(position + move, 0)
+            ...     return position, float(position == 3), position == 3
+            >>> fqi.MDP.from_step(step, start=0, actions=[-1, 1])
+            MDP(3 states, 2 actions, discount=0.95, horizon=100)
         """
         states, listed = enumerate_steps(step, start, actions, max_states)
         table: Any = None
@@ -212,7 +238,16 @@ class MDP:
         horizon: int | None = None,
         features: ArrayLike | None = None,
     ) -> "MDP":
-        """The same dynamics and rewards, with whatever is given changed."""
+        """Make an MDP with the same transitions and rewards, and other options.
+
+        Args:
+            discount: The new γ.
+            horizon: The new limit on an episode's steps.
+            features: The new (S, D) features.
+
+        Returns:
+            An MDP that differs from this one only in what was given.
+        """
         if discount is None and horizon is None and features is None:
             return self
         changed = copy.copy(self)
@@ -220,26 +255,27 @@ class MDP:
         return changed
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a .npz file that `load_mdp` reads back unchanged."""
+        """Write a file that `fqi.load_mdp` reads back unchanged.
+
+        Args:
+            path: The file, whose name must end in .npz.
+        """
         if Path(path).suffix.lower() != ".npz":
             raise ValueError(f"{path}: an MDP is saved as .npz, so end the name in that")
-        optional = ("features", "state_names", "action_names", "grid_shape")
         arrays: dict[str, Any] = {
             "format_version": 1 if self._outcomes is None else 2,
             "initial": self.initial,
             **self._listed(),
             **self._stated,
-            **{name: getattr(self, name) for name in optional if getattr(self, name) is not None},
         }
+        for name in ("features", "state_names", "action_names", "grid_shape"):
+            if getattr(self, name) is not None:
+                arrays[name] = getattr(self, name)
         write_archive(path, arrays)
 
-    @property
+    @cached_property
     def reachable(self) -> NDArray[np.bool_]:
         """Which states some policy can reach from the start, in any number of steps: (S,)."""
-        return self._reachable.view()
-
-    @cached_property
-    def _reachable(self) -> NDArray[np.bool_]:
         from scipy.sparse import csgraph, csr_array
 
         # The rows of a state's actions are adjacent, so together they list its edges.
@@ -250,7 +286,7 @@ class MDP:
         graph = csr_array((np.ones(edges.size), edges, first_edge), shape=(root + 1, root + 1))
         reached = np.zeros(root + 1, dtype=bool)
         reached[csgraph.breadth_first_order(graph, root, return_predecessors=False)] = True
-        return locked(reached[:root])
+        return read_only(reached[:root])
 
     @cached_property
     def _dynamics(self) -> _core.dp.Dynamics:
@@ -309,16 +345,15 @@ class MDP:
         return f"state {state}, action {action}"
 
     def _check_finite(self, rewards: Table, allowed: NDArray[np.bool_]) -> None:
-        if (bad := np.flatnonzero(allowed & ~np.isfinite(rewards))).size:
+        if (bad := first_true(allowed & ~np.isfinite(rewards))) is not None:
             raise ValueError(
-                f"{self._place(bad[0])}: the reward is {rewards.flat[bad[0]]}; "
+                f"{self._place(bad)}: the reward is {rewards.flat[bad]}; "
                 "it must be finite, or -inf to forbid the action"
             )
 
     def _check_allowed(self, allowed: NDArray[np.bool_]) -> None:
-        if (bad := np.flatnonzero(~allowed.any(axis=1))).size:
-            state = label(self.state_names, int(bad[0]))
-            raise ValueError(f"state {state} has no allowed action")
+        if (bad := first_true(~allowed.any(axis=1))) is not None:
+            raise ValueError(f"state {label(self.state_names, bad)} has no allowed action")
 
     def _set_options(
         self, discount: float | None, horizon: int | None, features: ArrayLike | None
@@ -330,11 +365,11 @@ class MDP:
             stated["horizon"] = HORIZONS.integer("horizon", horizon)
         self._set(_stated=stated, **stated)
         if features is not None:
-            self._set(features=checked_features(features, self.num_states))
+            self._set(features=_checked_features(features, self.num_states))
 
     def _set(self, **attributes: object) -> None:
         for name, value in attributes.items():
-            vars(self)[name] = locked(value) if isinstance(value, np.ndarray) else value
+            vars(self)[name] = frozen(value) if isinstance(value, np.ndarray) else value
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError(
@@ -358,11 +393,18 @@ def transition_matrix(mdp: MDP) -> Any:
     """Sparse (S * A, S). Row s * A + a lacks of 1 the probability that (s, a) ends the episode."""
     from scipy import sparse
 
-    rows, shape = mdp._transitions, (mdp.rewards.size, mdp.num_states)
+    rows = mdp._transitions
+    shape = (mdp.num_states * mdp.num_actions, mdp.num_states)
     return sparse.csr_array((rows.prob, rows.successor, rows.row_start), shape=shape)
 
 
-def checked_rewards(reward: ArrayLike) -> NDArray[np.float64]:
+def frozen(array: NDArray[Any]) -> NDArray[Any]:
+    """A read-only, C-ordered array. A view is copied, since its base could still change."""
+    owner: NDArray[Any] = np.require(array, requirements=["C", "OWNDATA"])
+    return read_only(owner)
+
+
+def _checked_rewards(reward: ArrayLike) -> NDArray[np.float64]:
     reward = plain_array("reward", reward)
     check_size("transitions" if reward.ndim == 1 else "pairs", reward.size)
     rewards = real_array("reward", reward)
@@ -374,27 +416,27 @@ def checked_rewards(reward: ArrayLike) -> NDArray[np.float64]:
     return rewards
 
 
-def checked_initial(initial: ArrayLike | None, num_states: int) -> NDArray[np.float64]:
+def _checked_initial(initial: ArrayLike | None, num_states: int) -> NDArray[np.float64]:
     if initial is None:
         return np.full(num_states, 1 / num_states)
     initial = real_array("initial", initial, (num_states,))
-    if (bad := np.flatnonzero(~(initial >= 0))).size:
-        raise ValueError(f"initial, state {bad[0]}: {initial[bad[0]]} is not a probability")
+    if (bad := first_true(~(initial >= 0))) is not None:
+        raise ValueError(f"initial, state {bad}: {initial[bad]} is not a probability")
     group, wanted = np.zeros(num_states, dtype=int), np.ones(1, dtype=bool)
     return rescaled(initial.copy(), group, wanted, lambda _: "the initial probabilities")
 
 
-def checked_features(features: ArrayLike, num_states: int) -> NDArray[np.float32]:
+def _checked_features(features: ArrayLike, num_states: int) -> NDArray[np.float32]:
     features = real_array("features", features)
     if features.ndim != 2 or len(features) != num_states or not features.size:
         raise ValueError(f"features must have shape ({num_states}, D), not {features.shape}")
-    if (bad := np.argwhere(~(np.abs(features) <= np.finfo(np.float32).max))).size:
-        s, d = bad[0]
+    if (bad := first_true(~(np.abs(features) <= np.finfo(np.float32).max))) is not None:
+        s, d = divmod(bad, features.shape[1])
         raise ValueError(f"state {s}: feature {d} is {features[s, d]}, not a finite float32")
     return features.astype(np.float32)
 
 
-def checked_names(kind: str, names: Sequence[str] | None, count: int) -> tuple[str, ...] | None:
+def _checked_names(kind: str, names: Sequence[str] | None, count: int) -> tuple[str, ...] | None:
     if names is None:
         return None
     # A list is not made an array of text, which would pad every name to the longest.
@@ -406,12 +448,7 @@ def checked_names(kind: str, names: Sequence[str] | None, count: int) -> tuple[s
     return tuple(n.decode(errors="replace") if isinstance(n, bytes) else str(n) for n in names)
 
 
-def label(names: Sequence[str] | None, index: int) -> str:
-    """A state or an action, for messages."""
-    return repr(names[index]) if names else str(index)
-
-
-def checked_grid_shape(shape: Sequence[int] | None, num_states: int) -> tuple[int, ...] | None:
+def _checked_grid_shape(shape: Sequence[int] | None, num_states: int) -> tuple[int, ...] | None:
     if shape is None:
         return None
     height, width = (COUNT.integer("grid_shape", n) for n in real_array("grid_shape", shape, (2,)))

@@ -6,9 +6,9 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from fqi.checks import plain_array, real_array
-from fqi.mdp.record import MDP, label, locked, transition_matrix, view
-from fqi.mdp.transitions import END
+from fqi.checks import first_true, plain_array, real_array
+from fqi.mdp.record import MDP, frozen, transition_matrix
+from fqi.mdp.transitions import END, label
 
 Indices = NDArray[np.int64]
 Numbers = NDArray[np.float64]
@@ -17,17 +17,29 @@ UNDEALT = -1  # the estimator of a row that has not been dealt to one
 
 
 class Samples:
-    """Transitions (s, a, r, s'), immutable. Each field has an entry per row: (N,).
+    """Observed transitions (s, a, r, s'), a row each. They cannot be changed.
 
-    A `next_state` of -1 ended its episode. A row stands for `count` transitions, 1 by default.
+    Each argument has an entry per row, (N,), and becomes a read-only attribute of the same name.
     `a + b` joins two sets, and a slice, a mask or an array of indices picks rows.
+
+    Args:
+        state: The index of the state that each transition started in.
+        action: The index of the action taken.
+        reward: The reward received.
+        next_state: The index of the state reached, or -1 if the episode ended.
+        count: How many transitions each row stands for. The default is 1.
+
+    Example:
+        >>> samples = fqi.Samples(state=[0, 0], action=[1, 1], reward=[1, 1], next_state=[2, 2])
+        >>> samples.merged()
+        Samples(2 transitions in 1 rows)
     """
 
-    state: Indices = view()
-    action: Indices = view()
-    reward: Numbers = view()
-    next_state: Indices = view()
-    count: Indices = view()
+    state: Indices
+    action: Indices
+    reward: Numbers
+    next_state: Indices
+    count: Indices
     _estimator: Indices  # which of an operator's networks learns from the row
 
     def __init__(
@@ -41,22 +53,26 @@ class Samples:
         rewards = real_array("reward", reward).copy()
         if rewards.ndim != 1:
             raise ValueError(f"reward must have an entry per sample, not shape {rewards.shape}")
-        if (bad := np.flatnonzero(~np.isfinite(rewards))).size:
-            raise ValueError(f"sample {bad[0]}: the reward is {rewards[bad[0]]}")
+        if (bad := first_true(~np.isfinite(rewards))) is not None:
+            raise ValueError(f"sample {bad}: the reward is {rewards[bad]}")
         size = len(rewards)
+        if count is None:
+            count = np.ones(size, dtype=np.int64)
         self._set(
             state=_whole_numbers("state", state, size, least=0),
             action=_whole_numbers("action", action, size, least=0),
             reward=rewards,
             next_state=_whole_numbers("next_state", next_state, size, least=END),
-            count=_whole_numbers(
-                "count", np.ones(size, int) if count is None else count, size, least=1
-            ),
+            count=_whole_numbers("count", count, size, least=1),
             _estimator=np.full(size, UNDEALT),
         )
 
     def merged(self) -> "Samples":
-        """The same transitions, with a row for each distinct one."""
+        """Merge equal rows, adding up their counts.
+
+        Returns:
+            The same transitions, sorted, with a row for each distinct one.
+        """
         keys = [column for name, column in vars(self).items() if name != "count"]
         order = np.lexsort(keys[::-1])
         is_first = np.arange(len(self)) == 0
@@ -66,15 +82,33 @@ class Samples:
         return self[order[firsts]]._with(count=np.add.reduceat(self.count[order], firsts))
 
     def __len__(self) -> int:
+        """The number of rows, whatever their counts."""
         return len(self.state)
 
     def __getitem__(self, rows: Any) -> "Samples":
+        """Pick rows.
+
+        Args:
+            rows: An index, a slice, a mask or an array of indices.
+
+        Returns:
+            Those rows.
+        """
         picked = {name: np.atleast_1d(x[rows]) for name, x in vars(self).items()}
-        if (shape := picked["state"].shape)[1:]:
+        shape = picked["state"].shape
+        if len(shape) > 1:
             raise ValueError(f"an index of Samples must pick a list of rows, not shape {shape}")
         return self._with(**picked)
 
     def __add__(self, other: "Samples") -> "Samples":
+        """Join two sets.
+
+        Args:
+            other: The rows to put after these.
+
+        Returns:
+            The rows of both.
+        """
         if not isinstance(other, Samples):
             return NotImplemented
         theirs = vars(other)
@@ -96,13 +130,13 @@ class Samples:
         sizes = {"state": mdp.num_states, "action": mdp.num_actions, "next_state": mdp.num_states}
         for name, size in sizes.items():
             column = getattr(self, name)
-            if (bad := np.flatnonzero(column >= size)).size:
+            if (bad := first_true(column >= size)) is not None:
                 raise ValueError(
-                    f"sample {bad[0]}: {name} {column[bad[0]]} is past the MDP's last, {size - 1}"
+                    f"sample {bad}: {name} {column[bad]} is past the MDP's last, {size - 1}"
                 )
         pairs = self.state * mdp.num_actions + self.action
-        if (bad := np.flatnonzero(~mdp.allowed.ravel()[pairs])).size:
-            raise ValueError(f"sample {bad[0]}: {mdp._place(pairs[bad[0]])} is forbidden")
+        if (bad := first_true(~mdp.allowed.ravel()[pairs])) is not None:
+            raise ValueError(f"sample {bad}: {mdp._place(pairs[bad])} is forbidden")
 
     def _check_possible(self, mdp: MDP, place: Callable[[int], str] = "sample {}".format) -> None:
         """Refuse transitions that this MDP cannot make. `place` describes a row."""
@@ -111,8 +145,7 @@ class Samples:
         if impossible.any():
             enters_final = transition_matrix(mdp) @ final_states(mdp) > 0
             impossible &= ~((self.next_state == END) & enters_final[pair])
-        if impossible.any():
-            row = int(impossible.argmax())
+        if (row := first_true(impossible)) is not None:
             if self.next_state[row] == END:
                 cause = "never ends the episode"
                 advice = "a time limit is no end"
@@ -132,7 +165,7 @@ class Samples:
         return changed
 
     def _set(self, **columns: NDArray[Any]) -> None:
-        vars(self).update({name: locked(column) for name, column in columns.items()})
+        vars(self).update({name: frozen(column) for name, column in columns.items()})
 
 
 def final_states(mdp: MDP) -> NDArray[np.bool_]:
@@ -151,9 +184,9 @@ def _whole_numbers(name: str, values: ArrayLike, size: int, *, least: int) -> In
         return given.astype(np.int64)
     numbers = real_array(name, given, (size,))
     good = (numbers >= least) & (numbers <= 2**40) & (numbers == np.floor(numbers))
-    if (bad := np.flatnonzero(~good)).size:
+    if (bad := first_true(~good)) is not None:
         raise ValueError(
-            f"sample {bad[0]}: {name} must be a whole number from {least} to 2**40, "
-            f"not {numbers[bad[0]]:g}"
+            f"sample {bad}: {name} must be a whole number from {least} to 2**40, "
+            f"not {numbers[bad]:g}"
         )
     return numbers.astype(np.int64)

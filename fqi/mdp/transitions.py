@@ -1,13 +1,13 @@
-"""From a list of transitions to validated sparse rows, in memory proportional to the list.
+"""From a list of transitions to checked sparse rows, in memory proportional to the list.
 
-Rewards that depend on how a step turns out: r(s, a, s'), or a distribution given all three.
+`Listed` is the list as the user gave it. `Transitions` is P(s'|s,a) as a CSR matrix, which the
+kernels read. `Outcomes` exists only where a reward depends on how the step turns out.
 
-Probabilities that sum to 1 only roughly. They are rescaled where rounding explains the gap.
-
-Three times 0.333 is 1, rounded. 0.985 and 0.006 are not, and what they lack could go anywhere.
+Probabilities that sum to 1 only roughly are rescaled, if rounding explains the gap. Three times
+0.333 is 1, rounded. 0.985 and 0.006 are not, and what they lack could go anywhere.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -15,12 +15,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from fqi.checks import plain_array, real_array
+from fqi.checks import first_true, plain_array, real_array
 
 END = -1  # the successor that ends an episode
 MAX_SIZE = 10**8  # of pairs and of transitions, so that an index of either fits in int32
+LARGEST_GAP = 0.01 + 1e-12  # between 1 and a sum that may be rescaled
 
-_Numbers = NDArray[np.float64]
+_EXACT = 1e-12
+_SINGLE_PRECISION = 2 * float(np.finfo(np.float32).eps)  # times the root of the number of terms
+_MOST_DECIMALS, _LEAST_DIGITS = 9, 3
+_KEYS_PER_PAIR = MAX_SIZE + 1  # any state, or END
+
+Numbers = NDArray[np.float64]
 Decimals = Callable[[NDArray[np.bool_]], NDArray[np.integer]]  # as printed, of the masked entries
 
 
@@ -29,7 +35,7 @@ class Listed(NamedTuple):
 
     pair: NDArray[np.int32]  # s * A + a
     successor: NDArray[np.int32]
-    prob: _Numbers
+    prob: Numbers
 
     def pick(self, entries: NDArray[Any]) -> "Listed":
         return Listed(self.pair[entries], self.successor[entries], self.prob[entries])
@@ -48,9 +54,8 @@ class Transitions:
         """The arguments of an MDP that has these rows."""
         pairs = np.arange(self.end_prob.size, dtype=np.int32)
         ending = pairs[self.end_prob > 0]
-        state, action = np.divmod(
-            np.concatenate([np.repeat(pairs, np.diff(self.row_start)), ending]), num_actions
-        )
+        moving = np.repeat(pairs, np.diff(self.row_start))
+        state, action = np.divmod(np.concatenate([moving, ending]), num_actions)
         return {
             "state": state,
             "action": action,
@@ -58,15 +63,66 @@ class Transitions:
             "prob": np.concatenate([self.prob, self.end_prob[ending]]),
         }
 
-    def probability(self, pair: NDArray[np.integer], successor: NDArray[np.integer]) -> _Numbers:
+    def probability(self, pair: NDArray[np.integer], successor: NDArray[np.integer]) -> Numbers:
         """The probability that each pair leads to its successor, which may be END."""
         from scipy import sparse
 
         matrix = sparse.csr_array(
             (self.prob, self.successor, self.row_start), shape=(self.end_prob.size, MAX_SIZE)
         )
-        moving: _Numbers = matrix[pair, successor]
+        moving: Numbers = matrix[pair, successor]
         return np.where(successor == END, self.end_prob[pair], moving)
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    """Rewards that depend on how a step turns out: r(s, a, s'), or a distribution given all three.
+
+    This lists each possible outcome of each allowed pair, in the order of pair and successor.
+    Unlike in `Transitions`, a successor may occur several times, and so may the episode's end.
+    """
+
+    key: NDArray[np.int64]  # stands for the pair and the successor
+    prob: Numbers
+    reward: Numbers
+
+    def draw_rewards(self, pair: Any, successor: Any, rng: np.random.Generator) -> Numbers:
+        """For each transition that was drawn, the reward of one of its outcomes."""
+        key = _key(pair, successor)
+        first, end = self.key.searchsorted(key), self.key.searchsorted(key, side="right")
+        low, high = self._cumulative[first], self._cumulative[end]
+        chosen = self._cumulative.searchsorted(rng.uniform(low, high), side="right") - 1
+        rewards: Numbers = self.reward[np.minimum(chosen, end - 1)]
+        return rewards
+
+    def listed(self, num_actions: int) -> dict[str, NDArray[Any]]:
+        """The arguments of the MDP that has these outcomes."""
+        pair, shifted = np.divmod(self.key, _KEYS_PER_PAIR)
+        state, action = np.divmod(pair.astype(np.int32), num_actions)
+        arrays = {
+            "state": state,
+            "action": action,
+            "next_state": shifted.astype(np.int32) + END,
+            "prob": self.prob,
+            "reward": self.reward,
+        }
+        return with_every_action(arrays, num_actions)
+
+    @cached_property
+    def _cumulative(self) -> Numbers:
+        """The running sum of each outcome's probability given its successor, from 0."""
+        transition = np.cumsum(np.diff(self.key, prepend=self.key[0]) != 0)
+        conditional = self.prob / np.bincount(transition, self.prob)[transition]
+        return np.concatenate([[0], conditional.cumsum()])
+
+
+class UnexplainedSumError(ValueError):
+    """Probabilities are further from summing to 1 than rounding explains."""
+
+
+def label(names: Sequence[str] | None, index: int) -> str:
+    """A state or an action, for messages."""
+    return repr(names[index]) if names else str(index)
 
 
 def check_size(what: str, count: int) -> None:
@@ -102,9 +158,9 @@ def checked_list(
     pair = _indices("state", state, prob.size, num_states) * num_actions
     pair += _indices("action", action, prob.size, num_actions)
     successor = _whole_numbers("next_state", next_state, prob.size)
-    if (bad := np.flatnonzero((successor < END) | (successor >= num_states))).size:
+    if (bad := first_true((successor < END) | (successor >= num_states))) is not None:
         raise ValueError(
-            f"{place(pair[bad[0]])}: next state {successor[bad[0]]} is out of range; "
+            f"{place(pair[bad])}: next state {successor[bad]} is out of range; "
             f"states run from 0 to {num_states - 1}, and {END} ends the episode"
         )
     return Listed(pair, successor.astype(np.int32, copy=False), prob)
@@ -120,8 +176,8 @@ def normalised(
     pair, prob = listed.pair, listed.prob
     if not allowed.all():
         prob = np.where(allowed.ravel()[pair], prob, 0)
-    if (bad := np.flatnonzero(~(np.isfinite(prob) & (prob >= 0)))).size:
-        raise ValueError(f"{place(pair[bad[0]])}: {prob[bad[0]]} is not a probability")
+    if (bad := first_true(~(np.isfinite(prob) & (prob >= 0)))) is not None:
+        raise ValueError(f"{place(pair[bad])}: {prob[bad]} is not a probability")
     prob = rescaled(
         prob, pair, allowed.ravel(), lambda i: f"{place(i)}: the probabilities", decimals
     )
@@ -145,73 +201,7 @@ def sparse_rows(listed: Listed, shape: tuple[int, int]) -> Transitions:
     return Transitions(matrix.indptr.astype(np.int64), successor, matrix.data, end_prob)
 
 
-def _whole_numbers(name: str, values: ArrayLike, count: int) -> NDArray[np.integer]:
-    array = plain_array(name, values)
-    if array.shape != (count,):
-        raise ValueError(f"{name} must have an entry per transition, ({count},), not {array.shape}")
-    if array.dtype.kind in "iu":
-        return array
-    numbers = real_array(name, array)
-    if (bad := np.flatnonzero((numbers != np.round(numbers)) | (np.abs(numbers) > 2**62))).size:
-        raise ValueError(f"transition {bad[0]}: {name} {numbers[bad[0]]} is not an index")
-    return numbers.astype(np.int64)
-
-
-def _indices(name: str, values: ArrayLike, count: int, limit: int) -> NDArray[np.int32]:
-    array = _whole_numbers(name, values, count)
-    if (bad := np.flatnonzero((array < 0) | (array >= limit))).size:
-        raise ValueError(
-            f"transition {bad[0]}: {name} {array[bad[0]]} is out of range; "
-            f"{name}s run from 0 to {limit - 1}"
-        )
-    return array.astype(np.int32, copy=False)
-
-
-_KEYS_PER_PAIR = MAX_SIZE + 1  # any state, or END
-
-
-@dataclass(frozen=True)
-class Outcomes:
-    """Each possible outcome of each allowed pair, in the order of pair and successor.
-
-    Unlike in `Transitions`, a successor may occur several times, and so may the episode's end.
-    """
-
-    key: NDArray[np.int64]  # stands for the pair and the successor
-    prob: _Numbers
-    reward: _Numbers
-
-    def draw_rewards(self, pair: Any, successor: Any, rng: np.random.Generator) -> _Numbers:
-        """For each transition that was drawn, the reward of one of its outcomes."""
-        key = _key(pair, successor)
-        first, end = self.key.searchsorted(key), self.key.searchsorted(key, side="right")
-        low, high = self._cumulative[first], self._cumulative[end]
-        chosen = self._cumulative.searchsorted(rng.uniform(low, high), side="right") - 1
-        rewards: _Numbers = self.reward[np.minimum(chosen, end - 1)]
-        return rewards
-
-    def listed(self, num_actions: int) -> dict[str, NDArray[Any]]:
-        """The arguments of the MDP that has these outcomes."""
-        pair, shifted = np.divmod(self.key, _KEYS_PER_PAIR)
-        state, action = np.divmod(pair.astype(np.int32), num_actions)
-        arrays = {
-            "state": state,
-            "action": action,
-            "next_state": shifted.astype(np.int32) + END,
-            "prob": self.prob,
-            "reward": self.reward,
-        }
-        return with_every_action(arrays, num_actions)
-
-    @cached_property
-    def _cumulative(self) -> _Numbers:
-        """The running sum of each outcome's probability given its successor, from 0."""
-        transition = np.cumsum(np.diff(self.key, prepend=self.key[0]) != 0)
-        conditional = self.prob / np.bincount(transition, self.prob)[transition]
-        return np.concatenate([[0], conditional.cumsum()])
-
-
-def allowed_pairs(listed: Listed, reward: _Numbers, shape: tuple[int, int]) -> NDArray[np.bool_]:
+def allowed_pairs(listed: Listed, reward: Numbers, shape: tuple[int, int]) -> NDArray[np.bool_]:
     """A pair is forbidden if it has no transitions, or pays -inf in one of them.
 
     A transition of probability 0 forbids its pair only if the pair has no possible one.
@@ -226,15 +216,15 @@ def allowed_pairs(listed: Listed, reward: _Numbers, shape: tuple[int, int]) -> N
     return allowed.reshape(shape)
 
 
-def in_order(listed: Listed, reward: _Numbers) -> tuple[Listed, _Numbers]:
+def in_order(listed: Listed, reward: Numbers) -> tuple[Listed, Numbers]:
     """Copies that are sorted by pair and successor."""
     order = np.argsort(_key(listed.pair, listed.successor), kind="stable")
     return listed.pick(order), reward[order]
 
 
 def split_rewards(
-    listed: Listed, reward: _Numbers, allowed: NDArray[np.bool_]
-) -> tuple[_Numbers, Outcomes | None]:
+    listed: Listed, reward: Numbers, allowed: NDArray[np.bool_]
+) -> tuple[Numbers, Outcomes | None]:
     """The (S, A) expected rewards, and the outcomes unless every pair always pays the same.
 
     The transitions must be `in_order`, and their probabilities must sum to 1.
@@ -263,30 +253,13 @@ def with_every_action(arrays: dict[str, Any], num_actions: int) -> dict[str, Any
     return {name: np.append(column, row[name]) for name, column in arrays.items()}
 
 
-def _key(pair: Any, successor: Any) -> NDArray[np.int64]:
-    key: NDArray[np.int64] = np.multiply(pair, _KEYS_PER_PAIR, dtype=np.int64)
-    key += successor - END
-    return key
-
-
-LARGEST_GAP = 0.01 + 1e-12
-
-_EXACT = 1e-12
-_SINGLE_PRECISION = 2 * float(np.finfo(np.float32).eps)  # times the root of the number of terms
-_MOST_DECIMALS, _LEAST_DIGITS = 9, 3
-
-
-class UnexplainedSumError(ValueError):
-    """Probabilities are further from summing to 1 than rounding explains."""
-
-
 def rescaled(
-    prob: _Numbers,
+    prob: Numbers,
     group: NDArray[np.integer],
     wanted: NDArray[np.bool_],
     subject: Callable[[int], str],
     decimals: Decimals | None = None,
-) -> _Numbers:
+) -> Numbers:
     """Make each `wanted` group of probabilities sum to 1. `subject` names one, for messages."""
     sums = np.where(wanted, np.bincount(group, prob, wanted.size), 1.0)
     is_off = ~(np.abs(sums - 1) <= _EXACT)
@@ -303,23 +276,22 @@ def rescaled(
         # A half is rounded up: 0.063 and 0.938 may be sixteenths, but 0.5 and 0.49 lack something.
         is_bad &= ~np.where(sums > 1, gap <= explained, 1 - sums < explained * (1 - 1e-4))
         is_bad |= np.abs(sums - 1) > LARGEST_GAP
-    if is_bad.any():
-        first = int(is_bad.argmax())
+    if (first := first_true(is_bad)) is not None:
         raise UnexplainedSumError(f"{subject(first)} sum to {sums[first]:.8g}, not to 1")
-    scaled: _Numbers = prob / np.where(is_off, sums, 1)[group]
+    scaled: Numbers = prob / np.where(is_off, sums, 1)[group]
     return scaled
 
 
-def loosely_rescaled(prob: _Numbers, group: NDArray[np.integer]) -> _Numbers:
+def loosely_rescaled(prob: Numbers, group: NDArray[np.integer]) -> Numbers:
     """As format version 1 promised: any sum within 0.01 of 1 becomes 1."""
     sums = np.bincount(group, prob)
-    scaled: _Numbers = prob / np.where(np.abs(sums - 1) <= LARGEST_GAP, sums, 1)[group]
+    scaled: Numbers = prob / np.where(np.abs(sums - 1) <= LARGEST_GAP, sums, 1)[group]
     return scaled
 
 
 def _rounding_errors(
-    prob: _Numbers, group: NDArray[np.integer], printed: NDArray[np.integer] | int, size: int
-) -> _Numbers:
+    prob: Numbers, group: NDArray[np.integer], printed: NDArray[np.integer] | int, size: int
+) -> Numbers:
     """Half a unit in the last place, whether a group has so many decimals or significant digits.
 
     A group was rounded to at least the length of its longest number, as zeros may be left off.
@@ -336,5 +308,35 @@ def _rounding_errors(
     np.maximum.at(most_decimals, group, decimals)
     np.maximum.at(most_digits, group, decimals - zeros)
     shared = np.minimum(most_decimals[group], most_digits[group] + zeros)
-    errors: _Numbers = 0.5 * 0.1 ** np.where(decimals - zeros >= _LEAST_DIGITS, decimals, shared)
+    errors: Numbers = 0.5 * 0.1 ** np.where(decimals - zeros >= _LEAST_DIGITS, decimals, shared)
     return errors
+
+
+def _whole_numbers(name: str, values: ArrayLike, count: int) -> NDArray[np.integer]:
+    array = plain_array(name, values)
+    if array.shape != (count,):
+        raise ValueError(f"{name} must have an entry per transition, ({count},), not {array.shape}")
+    if array.dtype.kind in "iu":
+        return array
+    numbers = real_array(name, array)
+    is_index = (numbers == np.round(numbers)) & (np.abs(numbers) <= 2**62)
+    if (bad := first_true(~is_index)) is not None:
+        raise ValueError(f"transition {bad}: {name} {numbers[bad]} is not an index")
+    return numbers.astype(np.int64)
+
+
+def _indices(name: str, values: ArrayLike, count: int, limit: int) -> NDArray[np.int32]:
+    array = _whole_numbers(name, values, count)
+    if (bad := first_true((array < 0) | (array >= limit))) is not None:
+        raise ValueError(
+            f"transition {bad}: {name} {array[bad]} is out of range; "
+            f"{name}s run from 0 to {limit - 1}"
+        )
+    return array.astype(np.int32, copy=False)
+
+
+def _key(pair: Any, successor: Any) -> NDArray[np.int64]:
+    """One number that sorts as (pair, successor) does."""
+    key: NDArray[np.int64] = np.multiply(pair, _KEYS_PER_PAIR, dtype=np.int64)
+    key += successor - END
+    return key
