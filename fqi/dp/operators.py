@@ -78,7 +78,6 @@ def solve_adversary(
     *,
     visitation_discount: float = 1.0,
     tol: float = ADVERSARY_TOLERANCE,
-    threads: int = 1,
 ) -> Adversary:
     """Find the policy that meets the most error, and its visitation (Fu et al., 2019).
 
@@ -95,7 +94,6 @@ def solve_adversary(
         ent_wt=NON_NEGATIVE.number("ent_wt", ent_wt),
         stop_below=NON_NEGATIVE.number("tol", tol),
         visitation_discount=FRACTION.number("visitation_discount", visitation_discount),
-        threads=COUNT.integer("threads", threads),
     )
     return Adversary(weights=weights, q=q)
 

@@ -11,7 +11,7 @@ from collections import deque
 
 import numpy as np
 
-from fqi import _core, dp
+from fqi import _core
 from fqi.checks import COUNT, POSITIVE, read_only, real_array
 from fqi.dp.operators import ADVERSARY_TOLERANCE
 from fqi.fitted.parts import Slot
@@ -169,17 +169,20 @@ class Adversary:
         error = np.abs(ctx.q - ctx.target)
         if self._exponent != 1:
             error **= self._exponent
-        adversary = dp.solve_adversary(
-            ctx.mdp,
+        if self._q is None:
+            self._q = np.zeros_like(error)
+        weights = np.empty_like(error)
+        # This is fqi.solve_adversary, in place, and without checking the run's own tables again.
+        ctx.mdp._dynamics.adversary(
             error,
-            ctx.ent_wt,
-            q_init=self._q,
+            self._q,
+            weights,
+            ent_wt=ctx.ent_wt,
+            stop_below=ADVERSARY_TOLERANCE * ctx.value_scale**self._exponent,
             visitation_discount=ctx.settings.visitation_discount,
-            tol=ADVERSARY_TOLERANCE * ctx.value_scale**self._exponent,
             threads=ctx.threads,
         )
-        self._q = adversary.q
-        return adversary.weights
+        return weights
 
 
 class AveragedAdversary(Adversary):
