@@ -180,7 +180,8 @@ def test_every_flag_of_a_tool_is_documented(tool, capsys):
     with pytest.raises(SystemExit):
         main(["deep", tool, "--help"])
     flags = re.findall(r"^  (--[\w-]+)", capsys.readouterr().out, re.MULTILINE)
-    shared, *sections = text("tools").split("\n## ")
+    sections = text("tools").split("\n## ")
+    (shared,) = [x for x in sections if x.startswith("What all tools share")]
     own = [x for x in sections if x.startswith(f"`{tool}`")] or [text(tool)]
     assert len(flags) > 4
     assert undocumented(flags, shared + own[0]) == []
