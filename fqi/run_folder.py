@@ -1,4 +1,8 @@
-"""The files of a run's folder, which sweeps write and analyses read. See docs/formats.md."""
+"""The format of a run's folder, and how to read one. docs/formats.md describes each file.
+
+params.json has the settings, progress.csv the log, and result.json how the run ended. What earlier
+releases wrote is read as today's format. `fqi.runs.job` makes a folder.
+"""
 
 import codecs
 import hashlib
@@ -14,7 +18,10 @@ from fqi.files import replacing
 from fqi.logger import DEBUG_FILE, EVENTS_FILE, PROGRESS_FILE
 
 FORMAT_VERSION = 2
-PARAMS_FILE, ARRAYS_FILE, RESULT_FILE = "params.json", "q.npz", "result.json"
+PARAMS_FILE = "params.json"
+RESULT_FILE = "result.json"
+ARRAYS_FILE = "q.npz"
+
 DIGEST_SUFFIX = "_digest"  # after a setting's name in params.json: the content of what it names
 AUTOMATIC = "automatic"  # in params.json: the settings whose values fqi chose
 KIND = "kind"  # in params.json: one of KINDS. It is no setting.
@@ -22,7 +29,9 @@ KIND = "kind"  # in params.json: one of KINDS. It is no setting.
 FITTED, DEEP = "fitted", "deep"
 KINDS = (FITTED, DEEP)
 
-DONE, CUT_SHORT, DAMAGED = ("finished", "diverged"), ("failed", "unfinished"), "damaged"
+DONE = ("finished", "diverged")
+CUT_SHORT = ("failed", "unfinished")
+DAMAGED = "damaged"  # it was done, but its files have changed since
 STATUSES = (*DONE, *CUT_SHORT)
 MISHAPS = ("diverged", *CUT_SHORT, DAMAGED)
 
@@ -31,13 +40,56 @@ _DEFAULTS_OF_1 = {"ent_wt": 0.1, "value_scale": 1.0, "max_q": 1e5}
 _STEP = "[0-9]" * 10
 # What a run of either kind writes. Any other file in its folder is the user's.
 _OUTPUTS = (
-    *(PROGRESS_FILE, DEBUG_FILE, EVENTS_FILE, ARRAYS_FILE),
-    *("resume.pt", f"checkpoints/step-{_STEP}.pt", "checkpoints/best-*-step-*[0-9].pt"),
-    *("scores.npz", "gains.npz"),
-    *("snapshots/policy.pt", "snapshots/buffer.npz", "snapshots/evaluation.npz"),
-    *(f"snapshots/policy-{_STEP}.pt", f"snapshots/buffer-{_STEP}.npz"),
+    PROGRESS_FILE,
+    DEBUG_FILE,
+    EVENTS_FILE,
+    ARRAYS_FILE,
+    "resume.pt",
+    f"checkpoints/step-{_STEP}.pt",
+    "checkpoints/best-*-step-*[0-9].pt",
+    "scores.npz",
+    "gains.npz",
+    "snapshots/policy.pt",
+    "snapshots/buffer.npz",
+    "snapshots/evaluation.npz",
+    f"snapshots/policy-{_STEP}.pt",
+    f"snapshots/buffer-{_STEP}.npz",
     f"snapshots/evaluation-{_STEP}.npz",
 )
+
+
+def read_params(folder: Path) -> dict[str, Any] | None:
+    """A run's params.json as a sweep writes it today, or None if it is missing or damaged.
+
+    Where an earlier release left out the kind, the settings show it. Another logger's file gets no
+    kind.
+    """
+    params = read_json(folder / PARAMS_FILE)
+    if params is None:
+        return None
+    if AUTOMATIC not in params and params.keys() >= {"wscheme", "backend"}:
+        params = _upgrade_version_1(params)
+    if params.get(KIND) not in KINDS:
+        for kind, telling in _TELLING_SETTINGS.items():
+            if params.keys() >= telling:
+                return with_kind(kind, params)
+    return params
+
+
+def read_result(folder: Path) -> dict[str, Any]:
+    """A run's result.json. A newer format is refused.
+
+    Without that file, the status is "unfinished". If the run came to its end but its log is no
+    longer the one that it wrote, the status is "damaged", and the error says why.
+    """
+    result = {"status": "unfinished"} | (read_json(folder / RESULT_FILE) or {})
+    try:
+        check_version(result.get("format_version", FORMAT_VERSION), FORMAT_VERSION)
+    except ValueError as error:
+        raise ValueError(f"{folder / RESULT_FILE}: {error}") from None
+    if result["status"] in DONE and (damage := _damage(folder, result)):
+        return result | {"status": DAMAGED, "error": f"its {PROGRESS_FILE} {damage}"}
+    return result
 
 
 def run_outputs(folder: Path) -> list[Path]:
@@ -73,28 +125,15 @@ def read_json(path: Path) -> dict[str, Any] | None:
     return content if isinstance(content, dict) else None
 
 
-def read_params(folder: Path) -> dict[str, Any] | None:
-    """A run's params.json as a sweep writes it today, or None if it is missing or damaged.
-
-    Where an earlier release left out the kind, the settings show it. Another logger's file gets no
-    kind.
-    """
-    params = read_json(folder / PARAMS_FILE)
-    if params is None:
-        return None
-    if AUTOMATIC not in params and params.keys() >= {"wscheme", "backend"}:
-        params = _upgrade_version_1(params)
-    if params.get(KIND) not in KINDS:
-        for kind, telling in _TELLING_SETTINGS.items():
-            if params.keys() >= telling:
-                return with_kind(kind, params)
-    return params
-
-
 def with_kind(kind: str, params: Mapping[str, Any]) -> dict[str, Any]:
     """The params under their kind. An agent's own setting of that name becomes `kind_setting`."""
     renamed = {f"{KIND}_setting" if name == KIND else name: x for name, x in params.items()}
     return {KIND: kind, **renamed}
+
+
+def log_digest(folder: Path) -> str:
+    """A fingerprint of a run's log, which a change of line ends leaves as it is."""
+    return hashlib.sha256(b"\n".join(_log_lines(folder))).hexdigest()[:16]
 
 
 def _upgrade_version_1(params: dict[str, Any]) -> dict[str, Any]:
@@ -108,27 +147,6 @@ def _upgrade_version_1(params: dict[str, Any]) -> dict[str, Any]:
     )
     was_forced = params["backend"] == "torch" and could_be_fused
     return params | {AUTOMATIC: automatic if was_forced else [*automatic, "backend"]}
-
-
-def read_result(folder: Path) -> dict[str, Any]:
-    """A run's result.json. A newer format is refused.
-
-    Without that file, the status is "unfinished". If the run came to its end but its log is no
-    longer the one that it wrote, the status is "damaged", and the error says why.
-    """
-    result = {"status": "unfinished"} | (read_json(folder / RESULT_FILE) or {})
-    try:
-        check_version(result.get("format_version", FORMAT_VERSION), FORMAT_VERSION)
-    except ValueError as error:
-        raise ValueError(f"{folder / RESULT_FILE}: {error}") from None
-    if result["status"] in DONE and (damage := _damage(folder, result)):
-        return result | {"status": DAMAGED, "error": f"its {PROGRESS_FILE} {damage}"}
-    return result
-
-
-def log_digest(folder: Path) -> str:
-    """A fingerprint of a run's log, which a change of line ends leaves as it is."""
-    return hashlib.sha256(b"\n".join(_log_lines(folder))).hexdigest()[:16]
 
 
 def _log_lines(folder: Path) -> list[bytes]:

@@ -40,7 +40,8 @@ def find_user_modules(names: Iterable[str], near: Sequence[str] = ()) -> dict[st
     The plugin's own folders are `near`. Nothing is run, so any import counts, wherever it stands.
     """
     found: dict[str, UserModule] = {}
-    waiting, seen = list(names), set()
+    waiting = list(names)
+    seen = set()
     while waiting:
         steps = waiting.pop().split(".")
         for name in (".".join(steps[: i + 1]) for i in range(len(steps))):
@@ -51,7 +52,8 @@ def find_user_modules(names: Iterable[str], near: Sequence[str] = ()) -> dict[st
             if spec is None:
                 continue
             with suppress(OSError):  # the import itself will say so
-                found[name] = module = _read(spec)
+                module = _read(spec)
+                found[name] = module
                 imported = imported_names(module.code, spec.parent or "")
                 waiting += imported
                 if _COMPUTED in imported and steps[0] in found:
@@ -114,6 +116,8 @@ def forget(modules: Mapping[str, UserModule]) -> None:
 
 
 class _Loader(SourceFileLoader):
+    """Runs the copy's code, and not the file's."""
+
     def __init__(self, name: str, module: UserModule) -> None:
         super().__init__(name, str(module.path))
         self.module = module
@@ -123,6 +127,8 @@ class _Loader(SourceFileLoader):
 
 
 class _Finder:
+    """On sys.meta_path, it answers for the modules of which it has copies."""
+
     def __init__(self, modules: Mapping[str, UserModule]) -> None:
         self._modules = modules
 

@@ -54,6 +54,7 @@ class Worker:
             self.pipe.send(message)
 
     def receive(self) -> Any:
+        """The next message. If the worker has died, this raises WorkerDied."""
         try:
             return self.pipe.recv()
         except (EOFError, OSError):
@@ -68,6 +69,7 @@ class Worker:
             os.killpg(self._process.pid, number)
 
     def stop(self, grace_seconds: float = 5) -> None:
+        """End the worker and all that it started, after it has had this long to leave."""
         if self.pipe.closed and self._process.returncode is not None:
             return
         self.pipe.close()
@@ -90,6 +92,7 @@ class Parent:
             raise SystemExit from None  # not an Exception, so the run is left unfinished
 
     def receive(self) -> Any:
+        """Wait for the parent's next message."""
         try:
             return self._pipe.recv()
         except (EOFError, ConnectionError):
@@ -97,7 +100,7 @@ class Parent:
 
 
 def serve(descriptor: int) -> None:
-    """The worker's whole life."""
+    """The worker's whole life: it asks for work, does it, and answers."""
     _die_with_parent()
     pipe = Connection(descriptor)
     os.set_inheritable(descriptor, False)  # a child that held it would hide this process's death
@@ -105,7 +108,9 @@ def serve(descriptor: int) -> None:
     parent = Parent(pipe)
     while True:
         parent(None)
-        parent(parent.receive()(parent))
+        work = parent.receive()
+        answer = work(parent)
+        parent(answer)
 
 
 def _die_with_parent() -> None:
