@@ -13,7 +13,7 @@ from fqi.cli.deep_tools import TOOLS
 from fqi.cli.listing import SECTIONS
 from fqi.deep.catalog import AGENTS
 from fqi.deep.plan import default_values
-from fqi.deep.settings import flags_of
+from fqi.fields import flags_of
 
 from examples import ROOT
 

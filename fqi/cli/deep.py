@@ -10,6 +10,7 @@ from fqi.cli.flags import Parser, add_columns, naming_columns
 from fqi.cli.outputs import Output
 from fqi.cli.sweeps import add_options, check_sweep_outputs, summarise, summary_files, take_options
 from fqi.deep.catalog import AGENTS
+from fqi.fields import flags_of
 from fqi.runs.job import Job
 from fqi.runs.sweep import count_pending, execute
 
@@ -78,7 +79,6 @@ def _draw_figures(jobs: Sequence[Job]) -> None:
 def _parser(name: str) -> Parser:
     agent = AGENTS.resolve(name)
     from fqi.deep.plan import default_values, settings_class
-    from fqi.deep.settings import flags_of
 
     about = "Where two defaults stand, the first is for images, and the second for anything else."
     parser = Parser(f"deep {name}".replace("%", "%%"), about)

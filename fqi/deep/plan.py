@@ -17,6 +17,7 @@ from fqi.deep.envs.atari import atari_settings
 from fqi.deep.envs.goals import load_goal_problem
 from fqi.deep.envs.problems import PROBLEM_SETTINGS, Problem, load_problem
 from fqi.deep.settings import SMALL_DEFAULTS, Settings, inputs_of
+from fqi.fields import idle_settings, reset_idle
 from fqi.registry import Part
 
 Cache = dict[tuple[Any, ...], Any]
@@ -58,7 +59,7 @@ class Plan:
     @property
     def idle(self) -> dict[str, str]:
         """The settings that this run does not read, each with what it is for."""
-        return _idle(self.settings)
+        return idle_settings(settings_class(self.agent), self.settings)
 
     @property
     def device(self) -> str:
@@ -119,7 +120,8 @@ def make_plan(
     if not _problem(agent, defaults | given, cache, legacy).has_images:
         defaults = default_values(agent, small=True)
 
-    values = _values_that_count(settings_class(agent), defaults, given)
+    settings = reset_idle(settings_class(agent)(**defaults | given), defaults)
+    values = {name: getattr(settings, name) for name in defaults}
     inputs = {}
     for name, resolve in inputs_of(settings_class(agent)).items():
         if values[name] is not None:
@@ -148,22 +150,6 @@ def _take_settings(agent: Part, given: Mapping[str, Any]) -> tuple[Part, dict[st
         agent = AGENTS.resolve(f"{AGENTS.parse(agent.name)[0]}({listed})")
     agent.check_arguments(also=names)
     return agent, settings | dict(given)
-
-
-def _values_that_count(
-    kind: type[Settings], defaults: dict[str, Any], given: Mapping[str, Any]
-) -> dict[str, Any]:
-    """Checked, and with the default for each idle setting. That may leave others idle in turn."""
-    settings, idle = kind(**defaults | dict(given)), set[str]()
-    while more := _idle(settings).keys() - idle:
-        idle |= more
-        settings = dataclasses.replace(settings, **{name: defaults[name] for name in more})
-    return {name: getattr(settings, name) for name in defaults}
-
-
-def _idle(settings: Settings) -> dict[str, str]:
-    conditions = {f.name: f.metadata.get("only_with") for f in dataclasses.fields(settings)}
-    return {name: it[0] for name, it in conditions.items() if it and not it[1](settings)}
 
 
 def _problem(agent: Part, values: Mapping[str, Any], cache: Cache, legacy: bool) -> Problem:

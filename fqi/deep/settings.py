@@ -5,11 +5,11 @@ A setting that is added needs its earlier value in storage/migrating.py, unless 
 """
 
 from collections.abc import Callable
-from dataclasses import Field, dataclass, field, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from fqi.checks import COUNT, FRACTION, Interval, switch
-from fqi.fields import SEEDS, STEPS, check_fields, setting
+from fqi.fields import NEVER, SEEDS, STEPS, check_fields, setting
 from fqi.mdp import HORIZONS
 from fqi.registry import Part, SourceFile
 
@@ -95,11 +95,4 @@ def inputs_of(settings: type[Settings]) -> dict[str, Resolve]:
 def unread(name: str) -> Any:
     """A setting of every agent that means nothing to this one, which then has no such flag."""
     (shared,) = (it for it in fields(Settings) if it.name == name)
-    never = "other agents", lambda settings: False
-    return field(
-        default=shared.default, metadata={**shared.metadata, "only_with": never, "unread": True}
-    )
-
-
-def flags_of(settings: type[Settings]) -> list[Field[Any]]:
-    return [it for it in fields(settings) if "unread" not in it.metadata]
+    return field(default=shared.default, metadata={**shared.metadata, "only_with": NEVER})

@@ -7,7 +7,18 @@ from typing import Any
 
 from fqi.checks import COUNT, FRACTION, NON_NEGATIVE, POSITIVE, Interval, switch
 from fqi.envs import Source
-from fqi.fields import BATCH_SIZES, SEEDS, STEPS, check_fields, one_of, setting
+from fqi.envs.datasets import dataset_file
+from fqi.fields import (
+    BATCH_SIZES,
+    SEEDS,
+    STEPS,
+    Condition,
+    check_fields,
+    log_setting,
+    one_of,
+    setting,
+)
+from fqi.fitted.catalog import DATA
 from fqi.mdp import DISCOUNTS, HORIZONS
 from fqi.mdp.samples import Samples
 
@@ -16,6 +27,24 @@ NameOrObject = str | Callable[..., Any]
 _MIN_PROJECT_STEPS = 10
 _N_STEPS = Interval(1, 10_000)
 SAMPLE_COUNTS = Interval(1, 10**7)
+
+
+def _with_data(*readers: str) -> Condition:
+    """The condition of a setting that, of the built-in data sources, only these read."""
+
+    def is_read(settings: Any) -> bool:
+        if isinstance(settings.data, Samples) or dataset_file(settings.data):
+            return False
+        if not isinstance(settings.data, str):
+            return True
+        name, arguments = DATA.parse(settings.data.strip())
+        return name in readers or name not in DATA.builtins or "minibatches" in arguments
+
+    return f"--data {' or '.join(readers)}", is_read
+
+
+_SAMPLING = _with_data("sampled", "replay")
+_REPLAY = _with_data("replay")
 
 
 def _sampling_policy(name: str, value: object) -> object:
@@ -56,11 +85,20 @@ class Settings:
     data: NameOrObject | os.PathLike[str] | Samples = setting(
         "exact", "exact, sampled, replay, offline, a .csv or .npz of transitions, or my.py:f"
     )
-    num_samples: int = setting(32, "new samples in each iteration", SAMPLE_COUNTS.integer)
-    sampling_policy: str = setting("pi", "pi, pi*, random or adversarial", _sampling_policy)
-    batch_size: int = setting(128, "replay: samples in each step", BATCH_SIZES.integer)
+    num_samples: int = setting(
+        32, "new samples in each iteration", SAMPLE_COUNTS.integer, only_with=_SAMPLING
+    )
+    sampling_policy: str = setting(
+        "pi", "pi, pi*, random or adversarial", _sampling_policy, only_with=_SAMPLING
+    )
+    batch_size: int = setting(
+        128, "replay: samples in each step", BATCH_SIZES.integer, only_with=_REPLAY
+    )
     buffer_size: int | None = setting(
-        None, "replay: the newest samples to keep; by default all", SAMPLE_COUNTS.integer
+        None,
+        "replay: the newest samples to keep; by default all",
+        SAMPLE_COUNTS.integer,
+        only_with=_REPLAY,
     )
 
     operator: NameOrObject = setting("bellman", "bellman, munchausen, double or my.py:f")
@@ -100,11 +138,11 @@ class Settings:
     )
     device: str = setting("cpu", "the torch device, such as cuda")
 
-    diagnostic: NameOrObject | Sequence[NameOrObject] | None = setting(
+    diagnostic: NameOrObject | Sequence[NameOrObject] | None = log_setting(
         None, "more columns: effective_rank, policy_churn, my.py:f; all go in each run", _several
     )
-    log_proj_qstar: bool = setting(False, "fit a network to Q*, and log the gaps to it", switch)
-    snapshot_every: int = setting(
+    log_proj_qstar: bool = log_setting(False, "fit a network to Q*, and log the gaps to it", switch)
+    snapshot_every: int = log_setting(
         0, "keep Q, target and weights every so many iterations", STEPS.integer
     )
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
+from fqi.fields import idle_settings, reset_idle
 from fqi.files import replacing
-from fqi.fitted.catalog import DATA, DATA_SETTINGS
 from fqi.fitted.loop import check_parts, execute
 from fqi.fitted.plan import Plan, make_plan
 from fqi.fitted.result import ArrayWriter
@@ -83,12 +83,12 @@ class FittedTask:
 
 def _plan_run(given: Mapping[str, Any], cache: Cache) -> PlannedRun:
     plan = make_plan(Settings(**given), cache)
-    idle = _idle_settings(plan)
-    # Otherwise one run would be made once for each value of an idle setting.
-    settings = replace(plan.settings, **{name: _DEFAULTS[name] for name in idle})
-    plan = replace(plan, settings=settings)
+    idle: dict[str, str] = {}
+    if all(part.is_builtin for part in plan.parts):  # a plugin might read any setting
+        idle = idle_settings(Settings, plan.settings)
+        plan = replace(plan, settings=reset_idle(plan.settings, _DEFAULTS))
     check_parts(plan)
-    values = {name: getattr(settings, name) for name in _DEFAULTS}
+    values = {name: getattr(plan.settings, name) for name in _DEFAULTS}
     return PlannedRun(
         kind=FITTED,
         task=FittedTask(plan),
@@ -126,15 +126,3 @@ def _name_part(part: Part, plan: Plan) -> Named:
         columns = samples.state, samples.action, samples.reward, samples.next_state, samples.count
         return Named(part.name, digest_of(*(column.tobytes() for column in columns)))
     return name_part(part)
-
-
-def _idle_settings(plan: Plan) -> dict[str, str]:
-    """The settings of sampling that nothing in this run reads. A plugin might read any."""
-    if not all(part.is_builtin for part in plan.parts) or "minibatches" in plan.data.arguments:
-        return {}
-    return {
-        name: "--data "
-        + " or ".join(k for k, entry in DATA.builtins.items() if name in entry.traits)
-        for name in DATA_SETTINGS
-        if not plan.data.has(name)
-    }
