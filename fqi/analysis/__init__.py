@@ -26,14 +26,21 @@ __all__ = [
     "write_figure",
 ]
 
-_MODULES = ("statistics", "pairing", "saving", "plots", "panels", "heatmaps")
+_EXPORTS = {
+    "heatmaps": ("animate_grid", "draw_grid", "plot_grid"),
+    "pairing": ("paired_differences",),
+    "panels": ("draw_panels",),
+    "plots": ("plot_comparison", "plot_curves", "plot_error_split", "plot_scatter"),
+    "saving": ("write_figure",),
+    "statistics": ("Average", "aggregate"),
+}
 
 
 def __getattr__(name: str) -> Any:
     """Load pandas and matplotlib on first use."""
-    for module in _MODULES if name in __all__ else ():
-        if found := getattr(importlib.import_module(f"{__name__}.{module}"), name, None):
-            return found
+    for module, names in _EXPORTS.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

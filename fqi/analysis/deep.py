@@ -5,7 +5,7 @@ They are drawn from arrays and files alone, so this module loads no torch.
 
 import math
 import textwrap
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,7 +20,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 from PIL import Image, ImageOps
 
 from fqi.analysis import style
-from fqi.analysis.groups import group_runs, label_runs, title
+from fqi.analysis.groups import group_runs, label_runs
 from fqi.deep.formats import GAINS, GAINS_FILE, GRADIENTS, OFFSETS, SCORES, SCORES_FILE, TARGETS
 from fqi.files import reading
 from fqi.logger import PROGRESS_FILE
@@ -442,17 +442,3 @@ def _draw_features(masks: np.ndarray) -> Figure:
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     style.dress(axes, "feature", "mask: mean, and 10% to 90%")
     return figure
-
-
-# What `env_steps` counts: steps of the environments, but for td-lambda its updates
-
-
-def relabel_steps(axes: Axes, agents: Iterable[str]) -> None:
-    """Correct the name of an axis of `env_steps`, if td-lambda is among these agents."""
-    drawn = {agent.partition("@")[0] for agent in agents}
-    if "td-lambda" not in drawn:
-        return
-    usual = title("env_steps")
-    for axis in (axes.xaxis, axes.yaxis):
-        if axis.get_label_text() == usual:
-            axis.label.set_text("updates" if len(drawn) == 1 else f"{usual} (td-lambda: updates)")

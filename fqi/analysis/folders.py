@@ -1,9 +1,9 @@
-"""Run folders as one tidy table.
+"""Finding the runs under a folder, and reading them into one table.
 
-The runs under a folder, with their settings: our own, and those of rllab-style loggers.
+A run is a folder with a progress.csv. It is fqi's own, or that of an rllab-style logger, whose
+settings are in params.json or variant.json. `import fqi` loads this module, so pandas is imported
+only when a table is made.
 """
-
-from __future__ import annotations
 
 import json
 import os
@@ -19,8 +19,9 @@ from fqi.run_folder import (
     AUTOMATIC,
     CUT_SHORT,
     DAMAGED,
+    DEEP,
+    FITTED,
     KIND,
-    KINDS,
     PARAMS_FILE,
     RESULT_FILE,
     read_json,
@@ -31,61 +32,15 @@ from fqi.run_folder import (
 if TYPE_CHECKING:
     import pandas as pd
 
+OTHER = "other"  # the kind of another logger's run
+UNKNOWN = "unknown"  # its status, as it does not record how it ended
 SETTINGS = "settings"  # the column that lists each run's settings, wherever they come to stand
+METHOD_SETTING = {FITTED: "wscheme", DEEP: "agent"}  # what names the method in each kind of run
 
-_OURS = ("run", "status", "step", AUTOMATIC, SETTINGS)
-
-
-def load_results(folder: str | os.PathLike[str]) -> pd.DataFrame:
-    """A row per logged row of each run under `folder`: run, status, settings, step, log columns.
-
-    Before `step`, the column `automatic` names the settings whose values fqi chose, and `settings`
-    names them all. A run that logged nothing or is damaged gets one row of gaps, so that it is
-    still counted. A log column that has a setting's name gets `_logged` after it.
-    """
-    return read_results(find_runs(expand_home(folder)))
-
-
-def read_results(runs: Sequence[Run], columns: Collection[str] | None = None) -> pd.DataFrame:
-    """The table of `load_results`. To name the log `columns` that are needed saves time."""
-    import pandas as pd
-
-    from fqi.analysis.logs import read_logs
-
-    paths = {}
-    for i, run in enumerate(runs):
-        if run.result["status"] == DAMAGED:
-            reason = run.result.get("error")
-            warnings.warn(f"leaving out the damaged run {run.folder}: {reason}", stacklevel=3)
-        else:
-            paths[i] = run.folder / PROGRESS_FILE
-    constants = read_settings(runs)
-    logs = read_logs(paths, constants.status.isin(CUT_SHORT).tolist(), columns)
-    logs = logs.rename(columns={name: f"{name}_logged" for name in constants})
-    parts = [constants.take(logs.index), logs]
-    return pd.concat([part.reset_index(drop=True) for part in parts], axis=1)
-
-
-def read_settings(runs: Sequence[Run]) -> pd.DataFrame:
-    """A row per run: run, status, the settings, and the two lists of their names."""
-    import pandas as pd
-
-    names = {"run": [run.name for run in runs], "status": [run.result["status"] for run in runs]}
-    settings = pd.DataFrame([run.params for run in runs])
-    renamed = settings.rename(columns={name: f"{name}_setting" for name in _OURS})
-    lists = {
-        AUTOMATIC: [" ".join(run.automatic) for run in runs],
-        SETTINGS: json.dumps(list(renamed)),
-    }
-    return pd.concat([pd.DataFrame(names), renamed, pd.DataFrame(lists, dtype="category")], axis=1)
-
-
-UNKNOWN = "unknown"  # the status of another logger's run, which does not record how it ended
-
+_RESERVED_COLUMNS = ("run", "status", "step", KIND, AUTOMATIC, SETTINGS)
 _VARIANT_FILE = "variant.json"
-_OUR_SETTINGS = ({"env", "wscheme"}, {"env", "agent", "log_period_steps"})
-_PICKLES = ("args_data", "variant_data")  # rllab's, in base64
-_OTHER_NAMES = {"env": ("env_name", "env_id"), "seed": ("seed", "random_seed")}
+_PICKLED_KEYS = ("args_data", "variant_data")  # rllab's, in base64
+_SYNONYMS = {"env": ("env_name", "env_id"), "seed": ("seed", "random_seed")}
 
 
 @dataclass(frozen=True)
@@ -94,24 +49,88 @@ class Run:
 
     name: str
     folder: Path
+    kind: str
     params: dict[str, Any]
     result: dict[str, Any]
     automatic: tuple[str, ...] = ()  # the settings whose values fqi chose
+
+    @property
+    def status(self) -> str:
+        return str(self.result["status"])
+
+
+def load_results(folder: str | os.PathLike[str]) -> "pd.DataFrame":
+    """Read the logs of all the runs under a folder into one table.
+
+    A run that logged nothing or is damaged gets one row of gaps, so that it is still counted.
+
+    Args:
+        folder: A sweep's folder, a folder of such folders, or the folder of one run.
+
+    Returns:
+        A row for each logged row of each run. The columns are `run`, `status`, the settings,
+        `kind`, `automatic`, `settings`, `step` and the log's own. `kind` is "fitted", "deep" or
+        "other". `automatic` names the settings whose values fqi chose, and `settings` names them
+        all. A log column that has a setting's name gets `_logged` after it.
+
+    Raises:
+        ValueError: If the folder holds no run that can be read.
+
+    Example:
+        >>> results = fqi.load_results("runs")
+        >>> results.groupby("run").q_error_max.last()
+    """
+    return read_results(find_runs(expand_home(folder)))
+
+
+def read_results(runs: Sequence[Run], columns: Collection[str] | None = None) -> "pd.DataFrame":
+    """The table of `load_results`. To name the log `columns` that are needed saves time."""
+    import pandas as pd
+
+    from fqi.analysis.logs import read_logs
+
+    paths = {}
+    for number, run in enumerate(runs):
+        if run.status == DAMAGED:
+            reason = run.result.get("error")
+            warnings.warn(f"leaving out the damaged run {run.folder}: {reason}", stacklevel=3)
+        else:
+            paths[number] = run.folder / PROGRESS_FILE
+    settings = read_settings(runs)
+    logs = read_logs(paths, [run.status in CUT_SHORT for run in runs], columns)
+    logs = logs.rename(columns={name: f"{name}_logged" for name in settings})
+    settings_by_row = settings.take(logs.index).reset_index(drop=True)
+    return pd.concat([settings_by_row, logs.reset_index(drop=True)], axis=1)
+
+
+def read_settings(runs: Sequence[Run]) -> "pd.DataFrame":
+    """A row per run, with the columns of `load_results` that stand before `step`."""
+    import pandas as pd
+
+    names = {"run": [run.name for run in runs], "status": [run.status for run in runs]}
+    settings = pd.DataFrame([run.params for run in runs])
+    settings = settings.rename(columns={name: f"{name}_setting" for name in _RESERVED_COLUMNS})
+    about = {
+        KIND: [run.kind for run in runs],
+        AUTOMATIC: [" ".join(run.automatic) for run in runs],
+        SETTINGS: json.dumps(list(settings)),
+    }
+    return pd.concat([pd.DataFrame(names), settings, pd.DataFrame(about, dtype="category")], axis=1)
 
 
 def find_runs(folder: Path, *, nested: bool = True) -> list[Run]:
     """The runs in a folder, or the one run that it is. A damaged one is left out, with a warning.
 
-    A sweep's folder stands for that sweep, and not for other sweeps that were put inside it.
+    Without `nested`, only the folder and its children are searched.
     """
     if not folder.is_dir():
         reason = "it is a file" if folder.exists() else "there is no such folder"
         raise ValueError(f"{folder} holds no runs: {reason}")
     runs, faults = [], []
-    for path, files in _walk(folder, None if nested else 1, set()):
-        name = path.relative_to(folder).as_posix() if path != folder else path.resolve().name
+    for path, files in _walk(folder, depth=None if nested else 1, seen=set()):
+        name = path.resolve().name if path == folder else path.relative_to(folder).as_posix()
         try:
-            runs.append(_read(name, path, files))
+            runs.append(_read_run(name, path, files))
         except (OSError, ValueError) as error:
             faults.append(str(error))
     if faults and not runs:
@@ -120,63 +139,84 @@ def find_runs(folder: Path, *, nested: bool = True) -> list[Run]:
         raise ValueError(f"{folder} holds no runs: a run is a folder with a {PROGRESS_FILE}")
     for fault in faults:
         warnings.warn(f"leaving out a run: {fault}", stacklevel=3)
-    if any("/" not in run.name and run.result["status"] != UNKNOWN for run in runs):
-        apart = {run.name for run in runs if "/" in run.name and run.result["status"] != UNKNOWN}
-        if others := sorted({str(folder / name.partition("/")[0]) for name in apart}):
-            warnings.warn(f"leaving out the other sweeps in {', '.join(others)}", stacklevel=3)
-        return [run for run in runs if run.name not in apart]
-    return runs
+    return _without_inner_sweeps(folder, runs)
 
 
-def _walk(folder: Path, depth: int | None, seen: set[Any]) -> Iterator[tuple[Path, set[str]]]:
+def _without_inner_sweeps(folder: Path, runs: list[Run]) -> list[Run]:
+    """A sweep's folder stands for that sweep, and not for other sweeps that were put inside it."""
+    ours = {run.name for run in runs if run.kind != OTHER}
+    inner = {name for name in ours if "/" in name}
+    if not inner or inner == ours:
+        return runs
+    sweeps = sorted({str(folder / name.partition("/")[0]) for name in inner})
+    warnings.warn(f"leaving out the other sweeps in {', '.join(sweeps)}", stacklevel=4)
+    return [run for run in runs if run.name not in inner]
+
+
+def _walk(
+    folder: Path, depth: int | None, seen: set[tuple[int, int]]
+) -> Iterator[tuple[Path, set[str]]]:
+    """Each folder that holds a run, with the names of its files."""
     try:
-        info, entries = folder.stat(), list(os.scandir(folder))
+        info = folder.stat()
+        entries = list(os.scandir(folder))
     except OSError as error:
         warnings.warn(f"leaving out {folder}: {error.strerror}", stacklevel=1)
         return
-    if (info.st_dev, info.st_ino) in seen:  # through a link
+    identity = (info.st_dev, info.st_ino)
+    if identity in seen:  # through a link
         return
-    seen.add((info.st_dev, info.st_ino))
-    names = {entry.name for entry in entries}
-    if names & {PARAMS_FILE, _VARIANT_FILE, PROGRESS_FILE}:
-        yield folder, names
-    if depth != 0:
-        for name in sorted(e.name for e in entries if e.is_dir() and not e.name.startswith(".")):
-            yield from _walk(folder / name, depth and depth - 1, seen)
+    seen.add(identity)
+    files = {entry.name for entry in entries}
+    if files & {PARAMS_FILE, _VARIANT_FILE, PROGRESS_FILE}:
+        yield folder, files
+    if depth == 0:
+        return
+    for child in sorted(entry.name for entry in entries if entry.is_dir()):
+        if not child.startswith("."):
+            yield from _walk(folder / child, None if depth is None else depth - 1, seen)
 
 
-def _read(name: str, folder: Path, files: set[str]) -> Run:
+def _read_run(name: str, folder: Path, files: set[str]) -> Run:
     result = read_result(folder)
+    params = read_params(folder) or {}
+    kind = str(params.pop(KIND, OTHER))
+    has_our_settings = kind in METHOD_SETTING and params.keys() >= {"env", METHOD_SETTING[kind]}
+    if has_our_settings and _VARIANT_FILE not in files:
+        if RESULT_FILE in files and result["status"] == "unfinished":
+            warnings.warn(f"{folder / RESULT_FILE} is damaged; the run is unfinished", stacklevel=4)
+        automatic = tuple(params.pop(AUTOMATIC, ()))
+        return Run(name, folder, kind, _flatten(params), result, automatic)
+
+    params = _read_other_settings(folder, files)
+    if "source_digest" in result:  # it is ours, and must not pass for another logger's run
+        raise ValueError(f"{folder / PARAMS_FILE} is missing, or has lost settings")
+    # Nothing says that logs without settings are seeds of one experiment.
+    return Run(name, folder, OTHER, params or {"folder": name}, {"status": UNKNOWN})
+
+
+def _read_other_settings(folder: Path, files: set[str]) -> dict[str, Any]:
+    """Another logger's settings, with the environment and the seed under our names."""
     params: dict[str, Any] = {}
     for file in (PARAMS_FILE, _VARIANT_FILE):
         if file in files:
-            content = read_params(folder) if file == PARAMS_FILE else read_json(folder / file)
+            content = read_json(folder / file)
             if content is None:
                 raise ValueError(f"{folder / file} is damaged: it must hold one JSON object")
-            if file == PARAMS_FILE and content.get(KIND) in KINDS:
-                del content[KIND]
-            params |= _flat(content, "")
-    if _VARIANT_FILE not in files and any(params.keys() >= names for names in _OUR_SETTINGS):
-        if RESULT_FILE in files and result["status"] == "unfinished":
-            warnings.warn(f"{folder / RESULT_FILE} is damaged; the run is unfinished", stacklevel=4)
-        automatic = tuple(json.loads(params.pop(AUTOMATIC, "[]")))
-        return Run(name, folder, params, result, automatic)
-    if "source_digest" in result:  # or it would pass for another logger's run, and for finished
-        raise ValueError(f"{folder / PARAMS_FILE} is missing, or has lost settings")
-    for ours, theirs in _OTHER_NAMES.items():
-        found = [key for key in params if key.rpartition(".")[2] in theirs]
-        if params.get(ours) is None and found:
-            params[ours] = params.pop(found[-1])
-    # Nothing says that logs without settings are seeds of one experiment.
-    return Run(name, folder, params or {"folder": name}, {"status": UNKNOWN})
+            params |= _flatten(content)
+    for name, synonyms in _SYNONYMS.items():
+        found = [key for key in params if key.rpartition(".")[2] in synonyms]
+        if found and params.get(name) is None:
+            params[name] = params.pop(found[-1])
+    return params
 
 
-def _flat(content: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+def _flatten(content: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested keys are joined with dots, and a list becomes its JSON text."""
     flat: dict[str, Any] = {}
     for key, value in content.items():
         if isinstance(value, dict):
-            flat |= _flat(value, f"{prefix}{key}.")
-        elif key not in _PICKLES:
+            flat |= _flatten(value, f"{prefix}{key}.")
+        elif key not in _PICKLED_KEYS:
             flat[prefix + key] = json.dumps(value) if isinstance(value, list) else value
     return flat

@@ -31,7 +31,7 @@ from PIL import Image
 from scipy.special import logsumexp
 
 from fqi import dp
-from fqi.analysis.groups import Floats, Names, as_list, check_name
+from fqi.analysis.columns import Floats, Names, as_list, check_name
 from fqi.analysis.solutions import draw_cells, draw_policy, value_colours
 from fqi.envs import Source, load_mdp
 from fqi.envs.grids import find_walls, grid_shape

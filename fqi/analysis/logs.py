@@ -8,7 +8,8 @@ import io
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -28,61 +29,81 @@ def read_logs(
     or without rows gets one row of gaps. `step` comes first. `columns` limits what is parsed.
     """
     frames: list[pd.DataFrame] = []
-    numbers = list(paths)
-    for start in range(0, len(numbers), _BATCH_FILES):
-        batches: defaultdict[bytes, dict[int, list[bytes]]] = defaultdict(dict)
-        for i in numbers[start : start + _BATCH_FILES]:
-            header, *rows = _lines(paths[i], cut_off=cut_off[i]) or [b""]
-            if rows := [row for row in rows if row != header]:  # resuming may repeat it
-                batches[header][i] = rows
-        for header, files in batches.items():
-            frames += _parse_batch(header, files, paths, columns)
-    if blank := sorted(set(range(len(cut_off))).difference(*(f.index.unique() for f in frames))):
-        frames.append(pd.DataFrame({"step": np.nan}, index=blank))
+    runs = list(paths)
+    for start in range(0, len(runs), _BATCH_FILES):
+        logs_by_header = defaultdict(list)
+        for run in runs[start : start + _BATCH_FILES]:
+            log = _read_log(run, paths[run], cut_off=cut_off[run])
+            if log.rows:
+                logs_by_header[log.header].append(log)
+        for logs in logs_by_header.values():
+            frames += _parse_logs(logs, columns)
+    with_rows = set().union(*(frame.index.unique() for frame in frames))
+    without_rows = [run for run in range(len(cut_off)) if run not in with_rows]
+    if without_rows:
+        frames.append(pd.DataFrame({"step": np.nan}, index=without_rows))
     return pd.concat(frames).sort_index(kind="stable")
 
 
-def _lines(path: Path, *, cut_off: bool) -> list[bytes]:
+@dataclass(frozen=True)
+class _Log:
+    """The lines of one run's progress.csv, not yet parsed."""
+
+    run: int
+    path: Path
+    header: bytes
+    rows: list[bytes]
+
+
+def _read_log(run: int, path: Path, *, cut_off: bool) -> _Log:
     try:
         content = path.read_bytes()
+    except FileNotFoundError:
+        content = b""
     except OSError as error:
-        if not isinstance(error, FileNotFoundError):
-            warnings.warn(f"cannot read {path}: {error.strerror}", stacklevel=1)
-        return []
+        warnings.warn(f"cannot read {path}: {error.strerror}", stacklevel=1)
+        content = b""
     lines = content.splitlines()
-    is_open = lines and not content.endswith((b"\n", b"\r"))
-    if is_open and (cut_off or lines[-1].count(b",") < lines[0].count(b",")):
-        lines.pop()
-    return [line for line in lines if line.strip(b", \t")]
+    if lines and not content.endswith((b"\n", b"\r")):
+        lacks_cells = lines[-1].count(b",") < lines[0].count(b",")
+        if cut_off or lacks_cells:
+            lines.pop()
+    lines = [line for line in lines if line.strip(b", \t")]
+    header = lines[0] if lines else b""
+    rows = [line for line in lines if line != header]  # resuming may repeat the header
+    return _Log(run, path, header, rows)
 
 
-def _parse_batch(
-    header: bytes,
-    files: dict[int, list[bytes]],
-    paths: Mapping[int, Path],
-    columns: Collection[str] | None,
-) -> Iterator[pd.DataFrame]:
-    owner = np.repeat(list(files), [len(rows) for rows in files.values()])
-    try:
-        frame = _parse([header, *(row for rows in files.values() for row in rows)], columns)
-        if len(files) == 1:
-            frame = _in_order(frame, paths[owner[0]])
-    except ValueError as error:
-        if len(files) == 1:
+def _parse_logs(logs: list[_Log], columns: Collection[str] | None) -> list[pd.DataFrame]:
+    """Logs with one header: in one call if that is sure to be right, and else one by one."""
+    if len(logs) > 1:
+        joined = _parse_together(logs, columns)
+        if joined is not None:
+            return [_with_steps(joined)]
+    frames = []
+    for log in logs:
+        try:
+            frame = _in_order(_parse([log.header, *log.rows], columns), log.path)
+        except ValueError as error:
             reason = " ".join(str(error).split())
-            warnings.warn(f"cannot read {paths[owner[0]]}: {reason}", stacklevel=1)
-            return
-    else:
-        if len(files) == 1:
-            yield _with_steps(frame.set_axis(owner[: len(frame)]))
-            return
-        # One file's text would turn the others' numbers into text, and may span lines.
-        are_numbers = all(map(pd.api.types.is_numeric_dtype, frame.dtypes))
-        if len(frame) == len(owner) and are_numbers and _counts_up(frame, owner):
-            yield _with_steps(frame.set_axis(owner))
-            return
-    for i, rows in files.items():
-        yield from _parse_batch(header, {i: rows}, paths, columns)
+            warnings.warn(f"cannot read {log.path}: {reason}", stacklevel=1)
+        else:
+            frames.append(_with_steps(frame.set_axis(np.full(len(frame), log.run))))
+    return frames
+
+
+def _parse_together(logs: list[_Log], columns: Collection[str] | None) -> pd.DataFrame | None:
+    rows = [row for log in logs for row in log.rows]
+    owner = np.repeat([log.run for log in logs], [len(log.rows) for log in logs])
+    try:
+        frame = _parse([logs[0].header, *rows], columns)
+    except ValueError:
+        return None
+    # One file's text would turn the others' numbers into text, and may span lines.
+    all_numbers = all(pd.api.types.is_numeric_dtype(dtype) for dtype in frame.dtypes)
+    if len(frame) == len(rows) and all_numbers and _counts_up(frame, owner):
+        return frame.set_axis(owner)
+    return None
 
 
 def _parse(lines: list[bytes], columns: Collection[str] | None) -> pd.DataFrame:
@@ -119,7 +140,8 @@ def _clock(frame: pd.DataFrame) -> str | None:
 
 def _counts_up(frame: pd.DataFrame, owner: np.ndarray) -> bool:
     """Whether each file's rows are in order, so that `_in_order` would change nothing."""
-    if (clock := _clock(frame)) is None:
+    clock = _clock(frame)
+    if clock is None:
         return True
     counts = frame[clock].to_numpy(float)
     falls = (np.diff(counts) < 0) & (np.diff(owner) == 0)
@@ -128,12 +150,14 @@ def _counts_up(frame: pd.DataFrame, owner: np.ndarray) -> bool:
 
 def _in_order(frame: pd.DataFrame, path: Path) -> pd.DataFrame:
     """One file's rows with the run's end last, even if it was sorted or has a mean row."""
-    if (clock := _clock(frame)) is None:
+    clock = _clock(frame)
+    if clock is None:
         return frame
     counts = pd.to_numeric(frame[clock], errors="coerce")
     if counts.isna().all():
         return frame
-    if junk := counts.isna().sum():
+    junk = counts.isna().sum()
+    if junk:
         warnings.warn(f"{path}: leaving out {junk} rows that have no {clock}", stacklevel=1)
     frame = frame.assign(**{clock: counts})[counts.notna()]
     counts = frame[clock]

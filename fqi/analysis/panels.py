@@ -1,9 +1,9 @@
-"""Whole figures, with a panel per environment. They use no pyplot, so need no display."""
+"""Whole figures, with a panel per environment. They use no pyplot, so they need no display."""
 
 import math
 import textwrap
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import pandas as pd
 from matplotlib.axes import Axes
@@ -12,35 +12,35 @@ from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.lines import Line2D
 
 from fqi.analysis import style
-from fqi.analysis.groups import (
-    MAX_ENVS_APART,
-    Grouping,
+from fqi.analysis.columns import (
     Names,
     as_list,
     check_name,
     default_y,
-    group_runs,
     has_values,
     numbers,
+    runs_with_values,
     setting_names,
 )
-from fqi.analysis.plots import (
-    Comparison,
-    Curves,
-    Scatter,
-    check_error_split,
-    draw_error_split,
-    error_handles,
-)
+from fqi.analysis.groups import MAX_ENVS_APART, Grouping, group_runs
+from fqi.analysis.plots import Comparison, Curves, ErrorSplit, Scatter
 from fqi.analysis.statistics import MEAN, Average
+from fqi.run_folder import FITTED
 
 KINDS = ("curves", "comparison", "scatter", "error_split")
 
-_WIDTH, _HEIGHT, _LEGEND_ROW, _LISTED_ROW = 3.25, 2.55, 0.135, 0.07  # inches
+_PANEL_WIDTH, _PANEL_HEIGHT = 3.25, 2.55  # inches, as are the rows
+_LEGEND_ROW = 0.135
+_COMPARISON_ROW = 0.07
 _MAX_ERROR_PANELS = 36
-_NORMALISED = "returns_normalized"
 
-Panel = tuple[str, Grouping]
+_Plot = Curves | Comparison | Scatter
+
+
+@dataclass(frozen=True)
+class _Panel:
+    title: str
+    group: Grouping
 
 
 def draw_panels(
@@ -52,53 +52,76 @@ def draw_panels(
     kind: str | None = None,
     average: Average = MEAN,
 ) -> Figure:
-    """A figure with a panel per environment, or with one if `average` pools "env".
+    """Make the figure of `fqi plot`, with a panel per environment.
 
-    `kind` is one of KINDS: by default a comparison if `x` is a setting, and else curves. Without
-    `y`, each panel shows the best measure of success that its runs have. Without `by`, curves that
-    are too many to tell apart are pooled into one per scheme or agent, and the figure says so.
-    So are more than 24 environments, each on its own scale unless `y` is normalised.
+    More than 24 environments share a panel, each on its own scale unless `y` is normalised. The
+    versions of an environment that was edited keep panels of their own.
+
+    Args:
+        results: A table from `load_results`.
+        y: The log column. By default, each panel shows the best measure of success that its runs
+            have.
+        x: What goes across: a setting, or a log column.
+        by: The settings that get a line for each value. By default that is the scheme or the agent,
+            and curves that are too many to tell apart are pooled, which the figure then says.
+        kind: "curves", "comparison", "scatter" or "error_split". By default it is a comparison if
+            `x` is a setting, and else curves.
+        average: The statistic, what to pool, and how many last rows make a final value. To pool
+            "env" gives one panel.
+
+    Returns:
+        The figure, which `write_figure` saves.
+
+    Example:
+        >>> figure = draw_panels(fqi.load_results("runs"), "q_error_max", by="wscheme")
+        >>> write_figure(figure, "errors.pdf")
     """
     kind = kind or default_kind(results, x)
-    _check(results, kind, y, x)
-    pool, asked = as_list(average.pool), as_list(by)
-    by = asked or [name for name in _methods(results) if name not in (x, *pool)]
-    across = [str(x)] * (kind == "comparison")
-    apart = ["env"] * ("env" not in (*pool, *by, x))
+    _check_request(results, kind, y, x)
+
+    # Decide which settings make the panels, the places across, and the lines.
+    pool = as_list(average.pool)
+    asked_for = as_list(by)
+    by = asked_for or [name for name in _method_settings(results) if name not in (x, *pool)]
+    across = [str(x)] if kind == "comparison" else []
+    apart = [] if "env" in (*pool, *by, x) else ["env"]
     grouping = group_runs(results, [*apart, *across, *by], pool)
     if kind == "error_split":
-        return _draw_errors(results, grouping, average)
-    is_crowded = bool(apart) and grouping.runs.env.nunique() > MAX_ENVS_APART
-    if is_crowded:
+        return _draw_error_splits(results, grouping, average)
+    has_many_envs = bool(apart) and grouping.runs.env.nunique() > MAX_ENVS_APART
+    if has_many_envs:
         apart = []
         grouping = group_runs(results, [*across, *by], [*pool, "env"])
-    if kind == "curves" and not asked:
-        grouping = _thinned(grouping, by)
+    if kind == "curves" and not asked_for:
+        grouping = _pool_if_crowded(grouping, by)
     lines = [name for name in grouping.keys if name not in (*apart, *across)]
-    plan: Curves | Comparison | Scatter
-    height = _HEIGHT
+
+    plot: _Plot
     if kind == "comparison":
-        plan = Comparison.plan(grouping, str(x), lines, average)
-        if plan.downwards:
-            height = max(height, 1.1 + _LISTED_ROW * len(plan.places) * (1.5 + len(plan.pens)))
+        plot = Comparison(grouping, str(x), lines, average)
     elif kind == "scatter":
-        plan = Scatter.plan(grouping, by, average.last)
+        plot = Scatter(grouping, str(x), by, average.last)
     else:
-        plan = Curves.plan(grouping, lines, average)
-    panels = list(_panels(grouping, apart, by_kind=kind == "curves"))
-    if is_crowded:
-        panels = list(_of_many_envs(results, panels, y))
-    figure, grid = _frame(panels, plan.handles(), height)
-    for axes, (_, group) in zip(grid, panels, strict=True):
-        rows = group.rows_of(results)
-        shown = y or default_y(rows)
-        is_scaled = is_crowded and kind != "scatter" and "normalized" not in shown
-        note = plan.draw(axes, _scaled(rows, group, shown) if is_scaled else rows, group, shown, x)
-        if is_scaled:
-            is_downwards = isinstance(plan, Comparison) and plan.downwards
-            label = (axes.xaxis if is_downwards else axes.yaxis).label
-            label.set_text(f"{label.get_text()}, scaled")
-            note.append("each env's values are divided by their largest size")
+        plot = Curves(grouping, x, lines, average)
+
+    panels = _split_into_panels(grouping, apart)
+    if kind == "curves":  # deep runs count their steps in another unit
+        panels = [
+            _Panel(panel.title, group)
+            for panel in panels
+            for group in panel.group.split_by_kind().values()
+        ]
+    if has_many_envs:
+        panels = [part for panel in panels for part in _split_many_envs(results, panel.group, y)]
+
+    figure, grid = _empty_figure(panels, plot.handles(), _panel_height(plot))
+    for axes, panel in zip(grid, panels, strict=True):
+        rows = panel.group.rows_of(results)
+        column = y or default_y(rows)
+        if has_many_envs and kind != "scatter" and "normalized" not in column:
+            note = _draw_scaled(plot, axes, rows, panel.group, column)
+        else:
+            note = plot.draw(axes, rows, panel.group, column)
         style.add_footer(axes, [], note)
     return figure
 
@@ -107,7 +130,7 @@ def default_kind(results: pd.DataFrame, x: str | None) -> str:
     return "comparison" if x in (*setting_names(results), "env", "agent") else "curves"
 
 
-def _check(results: pd.DataFrame, kind: str, y: str | None, x: str | None) -> None:
+def _check_request(results: pd.DataFrame, kind: str, y: str | None, x: str | None) -> None:
     check_name("kind", kind, KINDS)
     if kind == "error_split" and (x or y):
         raise ValueError("the error split has its own columns, so it takes no x or y")
@@ -120,78 +143,104 @@ def _check(results: pd.DataFrame, kind: str, y: str | None, x: str | None) -> No
         raise ValueError(f"none of these runs has a value of {y!r}")
 
 
-def _methods(results: pd.DataFrame) -> list[str]:
+def _method_settings(results: pd.DataFrame) -> list[str]:
     """What names a line if the caller does not say."""
-    names = setting_names(results)
-    return [n for n in ("agent", "wscheme", "folder") if n in names and has_values(results, n)]
+    settings = setting_names(results)
+    candidates = ("agent", "wscheme", "folder")
+    return [name for name in candidates if name in settings and has_values(results, name)]
 
 
-def _thinned(grouping: Grouping, by: list[str]) -> Grouping:
-    if len(grouping.runs[[*by, *grouping.further]].drop_duplicates()) <= style.MAX_LINES:
+def _pool_if_crowded(grouping: Grouping, by: list[str]) -> Grouping:
+    """If the lines are too many, pool the settings that were not asked for, but never versions."""
+    lines = grouping.runs[[*by, *grouping.further]].drop_duplicates()
+    if len(lines) <= style.MAX_LINES:
         return grouping
     kept = [name for name in grouping.further if name in grouping.versioned]
     pooled = [name for name in grouping.further if name not in kept]
     return replace(grouping, further=kept, pooled=[*grouping.pooled, *pooled])
 
 
-def _of_many_envs(results: pd.DataFrame, panels: Sequence[Panel], y: str | None) -> Iterator[Panel]:
-    """Unless `y` is given, environments without a normalised return get a panel of their own."""
-    is_split = y is None and _NORMALISED in results
-    normalised = results.run[results[_NORMALISED].notna()].unique() if is_split else []
-    for _, group in panels:
-        envs = group.runs.env
-        has_it = envs.isin(envs[envs.index.isin(normalised)])
-        for part in (has_it, ~has_it):
-            if (count := envs[part].nunique()) == 1:
-                yield envs[part].iloc[0], group.only(part)
-            elif count:
-                yield f"{count:,} environments, pooled", group.only(part)
-
-
-def _scaled(rows: pd.DataFrame, group: Grouping, y: str) -> pd.DataFrame:
-    """Or the environment with the largest rewards would be all that a mean shows."""
-    values = numbers(rows, y)
-    largest = values.abs().groupby(rows.run.map(group.runs.env).to_numpy()).transform("max")
-    return rows.assign(**{y: values / largest.mask(largest == 0, 1).to_numpy()})
-
-
-def _panels(grouping: Grouping, names: list[str], *, by_kind: bool) -> Iterator[Panel]:
-    """Deep runs count their steps in another unit, so their curves need panels of their own."""
+def _split_into_panels(grouping: Grouping, names: list[str]) -> list[_Panel]:
+    panels = []
     for key, group in grouping.split(names):
-        title = ", ".join(style.name_group({n: x}) for n, x in zip(names, key, strict=True) if x)
-        kinds = group.kinds()
-        for kind in sorted(set(kinds)) if by_kind else [None]:
-            yield title, group.only(kinds == kind) if kind else group
+        labelled = zip(names, key, strict=True)
+        title = ", ".join(style.name_group({name: label}) for name, label in labelled if label)
+        panels.append(_Panel(title, group))
+    return panels
 
 
-def _draw_errors(results: pd.DataFrame, grouping: Grouping, average: Average) -> Figure:
-    check_error_split(results)
-    logged = set(results.run[results.fit_error_rms.notna()])
+def _split_many_envs(results: pd.DataFrame, group: Grouping, y: str | None) -> list[_Panel]:
+    """One panel for all the environments, apart from those that must not be averaged with the rest.
+
+    Unless `y` is given, those without a normalised return share a second panel. Each version of an
+    edited environment has its own.
+    """
+    envs = group.runs.env
+    normalised_runs = runs_with_values(results, "returns_normalized") if y is None else set()
+    is_normalised = envs.isin(envs[envs.index.isin(normalised_runs)])
+    is_edited = envs.isin(group.edited_envs)
+    panels = []
+    for is_shown in (is_normalised & ~is_edited, ~is_normalised & ~is_edited):
+        names = envs[is_shown].unique()
+        if len(names) == 1:
+            panels.append(_Panel(names[0], group.only(is_shown)))
+        elif len(names) > 1:
+            panels.append(_Panel(f"{len(names):,} environments, pooled", group.only(is_shown)))
+    return panels + _split_into_panels(group.only(is_edited), ["env"])
+
+
+def _draw_scaled(plot: _Plot, axes: Axes, rows: pd.DataFrame, group: Grouping, y: str) -> list[str]:
+    """Scale each environment, or the one with the largest rewards is all that a mean shows."""
+    if group.runs.env.isin(group.edited_envs).all():  # its versions' panels are to be compared
+        return plot.draw(axes, rows, group, y)
+    values = numbers(rows, y)
+    env_of_row = rows.run.map(group.runs.env).to_numpy()
+    largest = values.abs().groupby(env_of_row).transform("max")
+    scaled = rows.assign(**{y: values / largest.mask(largest == 0, 1).to_numpy()})
+    note = plot.draw(axes, scaled, group, y)
+    axis = axes.xaxis if isinstance(plot, Comparison) and plot.downwards else axes.yaxis
+    axis.label.set_text(f"{axis.label.get_text()}, scaled")
+    return [*note, "each env's values are divided by their largest size"]
+
+
+def _draw_error_splits(results: pd.DataFrame, grouping: Grouping, average: Average) -> Figure:
+    """A panel for each group of FQI runs, and for any other group that logged the terms."""
+    plot = ErrorSplit(results, average)
+    logged = runs_with_values(results, "fit_error_rms")
     panels = [
-        (title, group)
-        for title, group in _panels(grouping, grouping.keys, by_kind=False)
-        if logged & set(group.runs.index) or (group.runs.agent == "fqi").any()
+        panel
+        for panel in _split_into_panels(grouping, grouping.keys)
+        if FITTED in panel.group.split_by_kind() or logged.intersection(panel.group.runs.index)
     ]
     style.check_room(grouping.keys, len(panels), _MAX_ERROR_PANELS, "panels")
-    figure, grid = _frame(panels, error_handles(results), _HEIGHT)
-    for axes, (_, group) in zip(grid, panels, strict=True):
-        rows = group.rows_of(results)
-        style.add_footer(axes, [], draw_error_split(axes, rows, group, average))
+    figure, grid = _empty_figure(panels, plot.handles(), _PANEL_HEIGHT)
+    for axes, panel in zip(grid, panels, strict=True):
+        note = plot.draw(axes, panel.group.rows_of(results), panel.group)
+        style.add_footer(axes, [], note)
     return figure
 
 
-def _frame(
-    panels: Sequence[Panel], handles: Sequence[Line2D], height: float
+def _panel_height(plot: _Plot) -> float:
+    if isinstance(plot, Comparison) and plot.downwards:
+        needed = 1.1 + _COMPARISON_ROW * len(plot.places) * (1.5 + len(plot.pens))
+        return max(_PANEL_HEIGHT, needed)
+    return _PANEL_HEIGHT
+
+
+def _empty_figure(
+    panels: Sequence[_Panel], handles: Sequence[Line2D], panel_height: float
 ) -> tuple[Figure, list[Axes]]:
-    """An empty figure with titles and a legend. It grows to fit them."""
+    """A figure with only its titles and legend. It grows to fit them."""
     columns = 2 if len(panels) == 4 else min(len(panels), 3)
     rows = math.ceil(len(panels) / columns)
-    listed, legend_columns, legend_rows = style.legend_shape(handles, columns * _WIDTH - 0.1)
-    size = columns * _WIDTH, rows * height + _LEGEND_ROW * legend_rows
-    figure = Figure(figsize=size, layout=ConstrainedLayoutEngine(hspace=0.06, wspace=0.04))
+    width = columns * _PANEL_WIDTH
+    listed, legend_columns, legend_rows = style.legend_shape(handles, width - 0.1)
+    height = rows * panel_height + legend_rows * _LEGEND_ROW
+    layout = ConstrainedLayoutEngine(hspace=0.06, wspace=0.04)
+    figure = Figure(figsize=(width, height), layout=layout)
     grid = [figure.add_subplot(rows, columns, i + 1) for i in range(len(panels))]
-    for axes, (title, _) in zip(grid, panels, strict=True):
-        axes.set_title(textwrap.fill(title, 36), fontsize="small", parse_math=False)
+    for axes, panel in zip(grid, panels, strict=True):
+        axes.set_title(textwrap.fill(panel.title, 36), fontsize="small", parse_math=False)
     if listed:
         labels = [str(handle.get_label()) for handle in listed]
         legend = figure.legend(

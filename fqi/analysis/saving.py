@@ -23,7 +23,12 @@ _SIGNED = {
 
 
 def write_figure(figure: "Figure", path: str | os.PathLike[str]) -> None:
-    """Save as PNG, PDF or SVG, by the end of the name. A PDF embeds its fonts as TrueType."""
+    """Save a figure, whole or not at all, in a form that journals accept.
+
+    Args:
+        figure: Any matplotlib figure.
+        path: A name that ends in .png, .pdf or .svg. A PDF embeds its fonts as TrueType.
+    """
     from matplotlib import rc_context
 
     path = expand_home(path)
@@ -43,7 +48,8 @@ def write_figure(figure: "Figure", path: str | os.PathLike[str]) -> None:
 
 def is_our_figure(path: Path) -> bool:
     """Whether fqi drew this PNG, PDF, SVG or GIF."""
-    if pattern := _SIGNED.get(path.suffix.lower()):
+    pattern = _SIGNED.get(path.suffix.lower())
+    if pattern:
         return re.match(pattern, path.read_bytes(), re.DOTALL) is not None
     about = _metadata(path)
     return about.get("Software") == SIGNATURE or about.get("comment") == SIGNATURE.encode()

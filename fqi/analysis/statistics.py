@@ -1,103 +1,40 @@
-"""From a value per run to estimates per group of runs, and to paired differences.
+"""Aggregates over runs, with bootstrap intervals stratified by environment.
 
-Runs that share an environment and a seed start from the same random numbers. Where they are pooled,
-their mean is one value, so that an interval never counts them as independent.
+Runs that share an environment and a seed start from the same random numbers. They form a block,
+whose mean is one value, so that an interval never counts them as independent.
 
-Aggregates over runs, with bootstrap intervals stratified by environment.
+Blocks are resampled within each environment, as in Agarwal et al. (2021). So an interval says what
+other seeds would give on these environments, not what other environments would. With few seeds the
+plain percentile interval is too narrow, above all if a few environments hold most of the variance.
+So it is widened to at least
 
-Runs are resampled within each stratum, as in Agarwal et al. (2021), so an interval says what other
-seeds would give on these environments, not what other environments would. With few seeds the plain
-percentile interval is too narrow, above all if a few environments hold most of the variance. So it
-is widened to at least the value ± t times the bootstrap's standard error, where that error is
-corrected for the strata's sizes, and t has Welch and Satterthwaite's degrees of freedom.
-A mean needs no bootstrap over many strata, where it is as good as normal, nor of a few values,
-where that interval always is the wider.
+    value ± t × (the bootstrap's standard error, corrected for the strata's sizes)
+
+where t has Welch and Satterthwaite's degrees of freedom. A mean needs no bootstrap over many
+strata, where it is as good as normal, nor of a few values, where that interval always is the wider.
 """
-
-from __future__ import annotations
 
 import math
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from fqi.analysis.groups import Floats, Grouping, Names, as_text, check_name, group_runs, numbers
+from fqi.analysis.columns import Floats, Names, check_name, numbers
+from fqi.analysis.groups import Grouping, as_text, group_runs
 from fqi.checks import COUNT
 from fqi.run_folder import CUT_SHORT
-
-
-@dataclass(frozen=True, kw_only=True)
-class Average:
-    """How runs are summed up.
-
-    `statistic` is "mean" or "iqm". `pool` names the settings whose values are averaged and not told
-    apart. A run's final value is the mean of the `last` so many that it logged.
-    """
-
-    statistic: str = "mean"
-    pool: Names = ()
-    last: int = 1
-
-    def __post_init__(self) -> None:
-        check_name("statistic", self.statistic, ("mean", "iqm"))
-        object.__setattr__(self, "last", COUNT.integer("last", self.last))
-
-
-MEAN = Average()
-
-
-def aggregate(
-    results: pd.DataFrame, y: str, *, by: Names = (), average: Average = MEAN
-) -> pd.DataFrame:
-    """The final `y` of each group: its settings, value, low, high, and counts of its runs."""
-    grouping = group_runs(results, by, average.pool)
-    finals, settings = final_values(results, y, average.last), keys_as_given(results, grouping)
-    rows = [
-        settings.loc[group.runs.index[0]].to_dict()
-        | asdict(estimate_runs(group, finals, average))
-        | {"runs": len(group.runs), "no_value": int(finals[group.runs.index].isna().sum())}
-        | group.mishaps()
-        for _, group in grouping.split(grouping.keys)
-    ]
-    return pd.DataFrame(rows)
-
-
-def final_values(results: pd.DataFrame, column: str, last: int = 1) -> pd.Series:
-    """The mean of each run's last finite values, so that one that diverged still counts.
-
-    A run that failed or is unfinished has no final value: its last rows are from somewhere else.
-    """
-    values = numbers(results, column).to_numpy()
-    ended = ~results.status.isin(CUT_SHORT).to_numpy()
-    logged = pd.Series(values, results.run.to_numpy())[ended]
-    tails = logged.dropna().groupby(level=0, sort=False).tail(last)
-    return tails.groupby(level=0, sort=False).mean().reindex(results.run.unique())
-
-
-def estimate_runs(group: Grouping, values: pd.Series, average: Average) -> Estimate:
-    """The statistic of a group's runs, given a value for each run by its name."""
-    given = values.reindex(group.runs.index).dropna()
-    return estimate(*group.by_block(given.to_dict()), average.statistic)
-
-
-def keys_as_given(results: pd.DataFrame, grouping: Grouping) -> pd.DataFrame:
-    """The keys of each run, with numbers as numbers."""
-    first = results[~results.run.duplicated()].set_index("run")
-    keys = grouping.runs[grouping.keys].astype(object)
-    for name in first.select_dtypes(["number", "bool"]):
-        if name in keys:
-            keys[name] = keys[name].mask(keys[name] == first[name].map(as_text), first[name])
-    return keys
-
 
 # Up to this many values in one stratum, a curve's band is their range: an interval would hide it.
 MAX_VALUES_FOR_RANGE = 4
 
-_CONFIDENCE, _RESAMPLES, _RESAMPLES_OF_A_BAND = 0.95, 9999, 1999
-_BATCH_NUMBERS = 10**7
+_CONFIDENCE = 0.95
+_RESAMPLES = 9999
+_RESAMPLES_OF_A_BAND = 1999
+_BATCH_NUMBERS = 10**7  # that the bootstrap of a band holds at once
 _MANY_STRATA = 24
 
 
@@ -108,8 +45,38 @@ def _mean(*samples: Floats, axis: int = -1) -> Floats:
 
 def _interquartile_mean(*samples: Floats, axis: int = -1) -> Floats:
     values = np.sort(np.concatenate(samples, axis))
-    cut = values.shape[-1] // 4
-    return _mean(values[..., cut : values.shape[-1] - cut])
+    count = values.shape[-1]
+    return _mean(values[..., count // 4 : count - count // 4])
+
+
+STATISTICS: dict[str, Callable[..., Floats]] = {"mean": _mean, "iqm": _interquartile_mean}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Average:
+    """How runs are summed up, in a table or a figure.
+
+    Args:
+        statistic: "mean", in which each environment counts the same, or "iqm", the interquartile
+            mean.
+        pool: The settings whose values are averaged and not told apart.
+        last: A run's final value is the mean of the last so many that it logged.
+
+    Example:
+        >>> average = Average(statistic="iqm", pool="ent_wt", last=50)
+        >>> aggregate(results, "returns_normalized", by="wscheme", average=average)
+    """
+
+    statistic: str = "mean"
+    pool: Names = ()
+    last: int = 1
+
+    def __post_init__(self) -> None:
+        check_name("statistic", self.statistic, STATISTICS)
+        object.__setattr__(self, "last", COUNT.integer("last", self.last))
+
+
+MEAN = Average()
 
 
 @dataclass(frozen=True)
@@ -121,44 +88,120 @@ class Estimate:
     high: float
 
 
+NO_ESTIMATE = Estimate(math.nan, math.nan, math.nan)
+
+
+class Band(NamedTuple):
+    """An estimate at each point of a curve."""
+
+    value: Floats
+    low: Floats
+    high: Floats
+
+
+def aggregate(
+    results: pd.DataFrame, y: str, *, by: Names = (), average: Average = MEAN
+) -> pd.DataFrame:
+    """Estimate the final value of a column for each group of runs.
+
+    Args:
+        results: A table from `load_results`.
+        y: The log column.
+        by: The settings to group by. Any other setting in which the runs differ is added, unless
+            `average` pools it. Environments are averaged over, unless "env" is named.
+        average: The statistic, what to pool, and how many last rows make a final value.
+
+    Returns:
+        A row per group, with its settings, `value`, and the 95% interval from `low` to `high`. The
+        other columns count its runs, those without a value, and those with each mishap.
+
+    Example:
+        >>> aggregate(fqi.load_results("runs"), "returns_normalized", by="wscheme")
+    """
+    grouping = group_runs(results, by, average.pool)
+    finals = final_values(results, y, average.last)
+    keys = keys_as_given(results, grouping)
+    rows = []
+    for _, group in grouping.split(grouping.keys):
+        runs = group.runs.index
+        rows.append(
+            {
+                **keys.loc[runs[0]].to_dict(),
+                **asdict(estimate_runs(group, finals, average)),
+                "runs": len(runs),
+                "no_value": int(finals[runs].isna().sum()),
+                **group.mishaps(),
+            }
+        )
+    return pd.DataFrame(rows)
+
+
+def final_values(results: pd.DataFrame, column: str, last: int = 1) -> pd.Series:
+    """The mean of each run's last finite values, so that one that diverged still counts.
+
+    A run that failed or is unfinished has no final value: its last rows are from somewhere else.
+    """
+    values = pd.Series(numbers(results, column).to_numpy(), index=results.run.to_numpy())
+    has_ended = ~results.status.isin(CUT_SHORT).to_numpy()
+    tails = values[has_ended].dropna().groupby(level=0, sort=False).tail(last)
+    return tails.groupby(level=0, sort=False).mean().reindex(results.run.unique())
+
+
+def keys_as_given(results: pd.DataFrame, grouping: Grouping) -> pd.DataFrame:
+    """Each run's labels of the grouping's keys, with numbers as numbers and not as text."""
+    first = results[~results.run.duplicated()].set_index("run")
+    keys = grouping.runs[grouping.keys].astype(object)
+    for name in first.select_dtypes(["number", "bool"]):
+        if name in keys:
+            is_plain = keys[name] == first[name].map(as_text)  # neither "auto" nor a version
+            keys[name] = keys[name].mask(is_plain, first[name])
+    return keys
+
+
+def estimate_runs(group: Grouping, values: pd.Series, average: Average) -> Estimate:
+    """The statistic of a group's runs, given a value for each run by its name."""
+    by_run = values.reindex(group.runs.index).dropna().to_dict()
+    blocks, envs = group.block_means(by_run)
+    return estimate(blocks, envs, average.statistic)
+
+
 def estimate(values: ArrayLike, strata: ArrayLike, statistic: str = "mean") -> Estimate:
     """A statistic of independent `values`, each of which belongs to the stratum in its place."""
     values = np.asarray(values, dtype=float)
     if not len(values):
-        return Estimate(math.nan, math.nan, math.nan)
-    return Estimate(*map(float, _estimate(values, strata, statistic, _RESAMPLES)))
+        return NO_ESTIMATE
+    found = _interval(values, strata, statistic, _RESAMPLES)
+    return Estimate(float(found.value), float(found.low), float(found.high))
 
 
-def estimate_band(values: Floats, strata: ArrayLike, statistic: str) -> tuple[Floats, ...]:
-    """The value, low and high of `estimate` for each row of the (T, n) `values`.
-
-    Of a few values in one stratum, low and high are their range.
-    """
+def estimate_band(values: Floats, strata: ArrayLike, statistic: str) -> Band:
+    """`estimate` for each row of the (T, n) `values`, or the range of a few in one stratum."""
     if 1 < values.shape[-1] <= MAX_VALUES_FOR_RANGE and len(np.unique(strata)) == 1:
-        return STATISTICS[statistic](values), values.min(axis=-1), values.max(axis=-1)
-    return _estimate(values, strata, statistic, _RESAMPLES_OF_A_BAND)
+        return Band(STATISTICS[statistic](values), values.min(axis=-1), values.max(axis=-1))
+    return _interval(values, strata, statistic, _RESAMPLES_OF_A_BAND)
 
 
-def _estimate(
-    values: Floats, strata: ArrayLike, statistic: str, resamples: int
-) -> tuple[Floats, Floats, Floats]:
+def _interval(values: Floats, strata: ArrayLike, statistic: str, resamples: int) -> Band:
+    """The interval of this module's docstring, along the last axis of `values`."""
     strata = np.asarray(strata)
     samples = [values[..., strata == name] for name in np.unique(strata)]
-    centre, sizes = STATISTICS[statistic](*samples), [sample.shape[-1] for sample in samples]
-    if min(sizes) < 2:
-        return centre, centre * np.nan, centre * np.nan
-    from scipy import stats  # which takes a second, and a sweep of few seeds never needs
+    n = np.array([sample.shape[-1] for sample in samples])
+    value = STATISTICS[statistic](*samples)
+    if n.min() < 2:
+        return Band(value, value * np.nan, value * np.nan)
 
-    n = np.array(sizes)
+    from scipy import stats  # which takes a second, and a sweep of one seed never needs
+
+    # The variance of each stratum's mean. The tiny term gives constant values a share too.
     variances = np.stack([sample.var(axis=-1, ddof=1) for sample in samples], -1) / n + 1e-300
     shares = variances / variances.sum(axis=-1, keepdims=True)
-    freedom, shrinkage = 1 / (shares**2 / (n - 1)).sum(axis=-1), shares @ ((n - 1) / n)
-    t = stats.t.ppf((1 + _CONFIDENCE) / 2, freedom)
-    if statistic == "mean" and (len(sizes) > _MANY_STRATA or n.sum() <= MAX_VALUES_FOR_RANGE):
-        reach = t * np.sqrt(variances.sum(axis=-1)) / len(sizes)
-        return centre, centre - reach, centre + reach
+    degrees_of_freedom = 1 / (shares**2 / (n - 1)).sum(axis=-1)
+    t = stats.t.ppf((1 + _CONFIDENCE) / 2, degrees_of_freedom)
+    if statistic == "mean" and (len(samples) > _MANY_STRATA or n.sum() <= MAX_VALUES_FOR_RANGE):
+        margin = t * np.sqrt(variances.sum(axis=-1)) / len(samples)
+        return Band(value, value - margin, value + margin)
 
-    found = stats.bootstrap(
+    bootstrap = stats.bootstrap(
         samples,
         STATISTICS[statistic],
         n_resamples=resamples,
@@ -168,9 +211,7 @@ def _estimate(
         method="percentile",
         random_state=np.random.default_rng(0),
     )
-    reach = t * found.standard_error / np.sqrt(shrinkage)
-    low, high = found.confidence_interval
-    return centre, np.minimum(low, centre - reach), np.maximum(high, centre + reach)
-
-
-STATISTICS: dict[str, Callable[..., Floats]] = {"mean": _mean, "iqm": _interquartile_mean}
+    shrinkage = shares @ ((n - 1) / n)  # of the variance, when n values are resampled
+    margin = t * bootstrap.standard_error / np.sqrt(shrinkage)
+    low, high = bootstrap.confidence_interval
+    return Band(value, np.minimum(low, value - margin), np.maximum(high, value + margin))

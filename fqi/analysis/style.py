@@ -1,6 +1,6 @@
-"""How every figure looks: its colours and axes, and the place of its legend and its note.
+"""How every figure looks: its pens, its axes, its legend, and the note under each panel.
 
-The note under a panel: what was averaged, how many runs, and what could mislead.
+The note says what was averaged and over how many runs, and warns of anything that could mislead.
 """
 
 import itertools
@@ -19,7 +19,8 @@ from matplotlib.transforms import ScaledTranslation
 from matplotlib.typing import LineStyleType
 from numpy.typing import ArrayLike
 
-from fqi.analysis.groups import Grouping, title
+from fqi.analysis.columns import title
+from fqi.analysis.groups import Grouping
 from fqi.analysis.statistics import MAX_VALUES_FOR_RANGE, Average
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
@@ -40,7 +41,10 @@ _DASHES: tuple[LineStyleType, ...] = ("-", "--", ":", "-.")
 _MARKERS = "os^DvP<>"
 _SELF_EXPLAINING = ("env", "wscheme", "agent", "arch", "data", "run", "folder", "status")
 _MAX_IN_LEGEND = 100  # far more than can be told apart
-_LETTER_INCHES, _HANDLE_INCHES, _AXIS_INCHES = 0.055, 0.36, 0.42
+_MAX_LISTED = 4  # settings that a note names
+_LETTER_INCHES = 0.055
+_HANDLE_INCHES = 0.36
+_AXIS_INCHES = 0.42  # that the ticks and the label take below the axes
 _LOG_RANGE = 10
 
 
@@ -54,7 +58,8 @@ class Pen:
     marker: str = "o"
 
     def handle(self, *, line: bool, marker: bool) -> Line2D:
-        dashes, shape = self.dashes if line else "", self.marker if marker else ""
+        dashes = self.dashes if line else ""
+        shape = self.marker if marker else ""
         return Line2D([], [], color=self.colour, ls=dashes, marker=shape, ms=4, label=self.label)
 
 
@@ -68,8 +73,9 @@ def choose_pens(grouping: Grouping, names: Sequence[str]) -> Pens:
         label = name_group(dict(zip(names, key, strict=True)))
         if label:
             label = f"{label} {dagger(group)}".rstrip()
-        turn, place = divmod(i, len(COLOURS))
-        pens[key] = Pen(label, COLOURS[place], _DASHES[turn % 4], _MARKERS[i % len(_MARKERS)])
+        colour = COLOURS[i % len(COLOURS)]
+        dashes = _DASHES[i // len(COLOURS) % len(_DASHES)]  # they change once the colours run out
+        pens[key] = Pen(label, colour, dashes, _MARKERS[i % len(_MARKERS)])
     return pens
 
 
@@ -83,14 +89,18 @@ def check_room(names: Sequence[str], count: int, limit: int, things: str) -> Non
 
 def name_group(labels: Mapping[str, str]) -> str:
     """Such as "uniform, ent_wt 0.1". A setting that the group does not have is left out."""
-    bare = {name for name in _SELF_EXPLAINING if labels.get(name) != "none"}
-    words = [x if name in bare else f"{name} {x}" for name, x in labels.items() if x]
+    words = []
+    for name, label in labels.items():
+        if label:
+            explains_itself = name in _SELF_EXPLAINING and label != "none"
+            words.append(label if explains_itself else f"{name} {label}")
     if words or not labels:
         return ", ".join(words)
     return "other" if len(labels) > 1 else f"no {next(iter(labels))}"
 
 
 def dagger(group: Grouping) -> str:
+    """Such as "†2", for a group in which two runs had a mishap."""
     count = sum(group.mishaps().values())
     return f"†{count}" if count else ""
 
@@ -105,6 +115,17 @@ def dress(axes: Axes, x: str, y: str) -> None:
                 mark(level, color="0.85", linewidth=0.7, zorder=0)
     axes.tick_params(which="both", labelsize="x-small")
     axes.spines[["top", "right"]].set_visible(False)
+
+
+def relabel_steps(axes: Axes, agents: Iterable[str]) -> None:
+    """Correct the name of an axis of `env_steps`, in which td-lambda counts its updates."""
+    drawn = {agent.partition("@")[0] for agent in agents}
+    if "td-lambda" not in drawn:
+        return
+    usual = title("env_steps")
+    for axis in (axes.xaxis, axes.yaxis):
+        if axis.get_label_text() == usual:
+            axis.label.set_text("updates" if len(drawn) == 1 else f"{usual} (td-lambda: updates)")
 
 
 def rescale(axes: Axes, axis: str, column: str, values: Iterable[ArrayLike]) -> None:
@@ -134,11 +155,13 @@ def legend_shape(handles: Sequence[Line2D], inches: float) -> tuple[list[Line2D]
 
 def add_footer(axes: Axes, handles: Sequence[Line2D], note: Sequence[str]) -> None:
     """Put the legend and the note below the axes, where they hide no data."""
-    figure, place = axes.figure, axes.get_subplotspec()
-    share = len(place.colspan) / place.get_gridspec().ncols if place else axes.get_position().width
+    figure = axes.figure
     # Names that are listed downwards leave the axes narrow, so the footer reaches under them.
-    side, anchor, margin = ("right", 1, 0.25) if axes.yaxis_inverted() else ("center", 0.5, 0.6)
-    inches = share * figure.bbox.width / figure.dpi - margin
+    if axes.yaxis_inverted():
+        side, anchor, margin = "right", 1.0, 0.25
+    else:
+        side, anchor, margin = "center", 0.5, 0.6
+    inches = _share_of_width(axes) * figure.bbox.width / figure.dpi - margin
     below = axes.transAxes + ScaledTranslation(0, -_AXIS_INCHES, figure.dpi_scale_trans)
     listed, columns, _ = legend_shape(handles, inches)
     if listed:
@@ -151,8 +174,8 @@ def add_footer(axes: Axes, handles: Sequence[Line2D], note: Sequence[str]) -> No
             text.set_parse_math(False)
     axes.annotate(
         _wrapped(note, max(20, int(inches / _LETTER_INCHES * 1.1))),
-        (anchor, 0),
-        (0, -2 if listed else 0),
+        xy=(anchor, 0),
+        xytext=(0, -2 if listed else 0),
         xycoords=legend if listed else below,
         textcoords="offset points",
         ha=side,
@@ -164,65 +187,101 @@ def add_footer(axes: Axes, handles: Sequence[Line2D], note: Sequence[str]) -> No
     )
 
 
+def _share_of_width(axes: Axes) -> float:
+    place = axes.get_subplotspec()
+    if place is None:
+        return axes.get_position().width
+    return len(place.colspan) / place.get_gridspec().ncols
+
+
 def _wrapped(clauses: Sequence[str], letters: int) -> str:
     """Lines break between the clauses, and within one only if it is too long."""
     whole = [x.replace(" ", "\N{NO-BREAK SPACE}") if len(x) < letters else x for x in clauses]
     return textwrap.fill("; ".join(whole), letters).replace("\N{NO-BREAK SPACE}", " ")
 
 
-_MAX_LISTED = 4
+# The note under a panel. Each function returns some of its clauses.
 
 
 def describe_final(results: pd.DataFrame, last: int) -> list[str]:
-    """The clause that says what a run's final value is, unless each run has only one row."""
+    """What a run's final value is, unless each run has only one row."""
     if results.run.is_unique:
         return []
     return ["last row" if last == 1 else f"last {last} rows"]
 
 
 def count_runs(grouping: Grouping, has_value: pd.Series) -> list[str]:
-    """The clauses of a note that account for every run."""
+    """An account of every run."""
     runs = grouping.runs
-    envs, missing = runs.env.nunique(), int((~has_value[runs.index]).sum())
-    clauses = [f"{len(runs):,} run" + "s" * (len(runs) > 1) + f" on {envs} envs" * (envs > 1)]
-    if mishaps := [f"{count} {status}" for status, count in grouping.mishaps().items() if count]:
+    total = f"{len(runs):,} runs" if len(runs) > 1 else f"{len(runs)} run"
+    if runs.env.nunique() > 1:
+        total += f" on {runs.env.nunique()} envs"
+    clauses = [total]
+    mishaps = [f"{count} {status}" for status, count in grouping.mishaps().items() if count]
+    if mishaps:
         clauses.append("†" + ", ".join(mishaps))
-    return clauses + [f"{missing} without a value"] * (missing > 0)
+    missing = int((~has_value[runs.index]).sum())
+    if missing:
+        clauses.append(f"{missing} without a value")
+    return clauses
 
 
 def describe_average(
     grouping: Grouping, average: Average, has_value: pd.Series, *, is_band: bool
 ) -> list[str]:
-    """The clauses of a note that say what is averaged, and what could mislead."""
-    runs, keys = grouping.runs, [name for name in grouping.keys if name != "env"]
+    """What is averaged, over how many runs, and what could mislead."""
+    runs = grouping.runs
     valued = runs[has_value[runs.index]]
-    cell = [*keys, "env"]
-    seeds = valued.drop_duplicates(list({*cell, "seed"})).groupby(cell).size()
-    name = "mean" if average.statistic == "mean" else "IQM"
-    apart = "env" in grouping.keys or runs.env.nunique() == 1
-    if not (seeds > 1).any():
-        clauses = ["one seed, so no interval"] * len(seeds[:1])
-    elif is_band and apart and seeds.max() <= MAX_VALUES_FOR_RANGE:
-        clauses = [f"{name} and range over seeds"]
-    else:
-        clauses = [f"{name} and 95% interval"]
-    clauses += ["none for a single seed"] * bool(seeds.min() == 1 < seeds.max())
+    keys = [name for name in grouping.keys if name != "env"]
+    pooled = [name for name in grouping.pooled if runs[name].nunique() > 1]
+    pools_envs = "env" not in grouping.keys and runs.env.nunique() > 1
+
+    seeds = valued.groupby([*keys, "env"]).seed.nunique()
+    clauses = _describe_interval(seeds, average, may_be_range=is_band and not pools_envs)
     clauses += count_runs(grouping, has_value)
-    if pooled := [name for name in grouping.pooled if runs[name].nunique() > 1]:
-        clauses.append(f"pooled over {_listed(pooled)}")
-    mixed = pooled + ["env"] * (not apart)
-    if mixed and keys:
-        # The mean weighs environments equally, so only to the IQM does their share of seeds matter.
-        kept = valued if average.statistic == "iqm" else valued.drop_duplicates([*keys, *mixed])
-        shares = (rows[mixed].value_counts(normalize=True) for _, rows in kept.groupby(keys))
-        mixes = {frozenset(each.items()) for each in shares}
-        clauses += [f"groups differ in their mix of {_listed(mixed)}"] * (len(mixes) > 1)
-    if repeats := runs[cell].assign(twin=grouping.twins).duplicated().sum():
+    if pooled:
+        clauses.append(f"pooled over {_list_settings(pooled)}")
+
+    mixed = [*pooled, "env"] if pools_envs else pooled
+    if mixed and keys and _mixes_differ(valued, keys, mixed, average):
+        clauses.append(f"groups differ in their mix of {_list_settings(mixed)}")
+
+    repeats = runs[[*keys, "env"]].assign(repeat_id=grouping.repeat_id).duplicated().sum()
+    if repeats:
         clauses.append(f"{repeats} repeat another, and count once")
-    is_derived = set(keys) - {*grouping.settings, "agent"}
-    tied = [name for name in grouping.varying() if name not in (*keys, *pooled)]
-    return clauses + [f"groups also differ in {', '.join(tied)}"] * bool(tied and not is_derived)
+
+    # A key that the caller derived is expected to bring other settings with it.
+    keys_are_settings = set(keys) <= {*grouping.settings, "agent"}
+    confounded = [name for name in grouping.varying() if name not in (*keys, *pooled)]
+    if confounded and keys_are_settings:
+        clauses.append(f"groups also differ in {', '.join(confounded)}")
+    return clauses
 
 
-def _listed(names: Sequence[str]) -> str:
+def _describe_interval(seeds: pd.Series, average: Average, *, may_be_range: bool) -> list[str]:
+    """`seeds` counts those of each group on each environment."""
+    if seeds.empty:
+        return []
+    if seeds.max() == 1:
+        return ["one seed, so no interval"]
+    statistic = "mean" if average.statistic == "mean" else "IQM"
+    is_range = may_be_range and seeds.max() <= MAX_VALUES_FOR_RANGE
+    clauses = [f"{statistic} and range over seeds" if is_range else f"{statistic} and 95% interval"]
+    if seeds.min() == 1:
+        clauses.append("none for a single seed")
+    return clauses
+
+
+def _mixes_differ(runs: pd.DataFrame, keys: list[str], mixed: list[str], average: Average) -> bool:
+    """Whether the groups average over different shares of the `mixed` settings' values."""
+    if average.statistic == "mean":  # in which the number of seeds gives no weight
+        runs = runs.drop_duplicates([*keys, *mixed])
+    mixes = set()
+    for _, group in runs.groupby(keys):
+        shares = group[mixed].value_counts(normalize=True)
+        mixes.add(frozenset(shares.items()))
+    return len(mixes) > 1
+
+
+def _list_settings(names: Sequence[str]) -> str:
     return ", ".join(names) if len(names) <= _MAX_LISTED else f"{len(names)} settings"

@@ -1,34 +1,23 @@
-"""The log columns that sum a run up, and summary.csv, which has their last values.
-
-How the runs ended, as tables with a row per group of seeds.
-"""
+"""How a sweep's runs ended: printed tables with a row per group of seeds, and summary.csv."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 from tabulate import tabulate
 
-from fqi.analysis.folders import UNKNOWN, Run, read_results
-from fqi.analysis.groups import (
-    DEEP,
-    FITTED,
-    MAX_ENVS_APART,
-    OTHER,
-    Grouping,
-    default_y,
-    group_runs,
-    has_values,
-    natural,
-    numbers,
-)
+from fqi.analysis.columns import default_y, has_values, numbers
+from fqi.analysis.folders import METHOD_SETTING, OTHER, Run, read_results
+from fqi.analysis.groups import MAX_ENVS_APART, Grouping, group_runs, natural, number_cells
 from fqi.analysis.statistics import final_values
 from fqi.files import replacing, spreadsheet_text
-from fqi.run_folder import MISHAPS
+from fqi.run_folder import DEEP, FITTED, MISHAPS
 
-SCORE = "returns_normalized_50_step_mean"
-_COLUMNS = (
+SCORE = "returns_normalized_50_step_mean"  # by which FQI runs are judged
+
+_SCORE_COLUMNS = (
     SCORE,
     "returns_50_step_mean",
     "returns_normalized",
@@ -40,55 +29,18 @@ _COLUMNS = (
     "v_error_rms",
     "env_steps",
 )
+_LEADING_SETTINGS = ("env", "agent", "wscheme", "arch", "seed")  # of summary.csv
 
-
-def read_scores(runs: Sequence[Run]) -> pd.DataFrame:
-    """The table of results with only these columns; with all, if another logger named some."""
-    all_ours = all(run.result["status"] != UNKNOWN for run in runs)
-    return read_results(runs, ("step", *_COLUMNS) if all_ours else None)
-
-
-def write_summary(runs: Sequence[Run], results: pd.DataFrame, path: Path) -> None:
-    """Write each run's status, last figures and settings as CSV."""
-    present = [name for name in _COLUMNS if name in results]
-    logged = pd.DataFrame({name: numbers(results, name) for name in present}, index=results.index)
-    last = logged.groupby(results.run).last().to_dict("index")
-    counts = results.step.groupby(results.run).count().to_dict()
-    first = [name for name in ("env", "agent", "wscheme", "arch", "seed") if name in results]
-    rows = [
-        {"run": run.name}
-        | {name: run.params.get(name) for name in first}
-        | {"status": run.result["status"], "iterations_logged": counts[run.name]}
-        | last[run.name]
-        | {"seconds": run.result.get("seconds")}
-        | {name: x for name, x in run.params.items() if name not in ("run", "status")}
-        | {"automatic": " ".join(run.automatic)}
-        | {"error": run.result.get("error") or ""}
-        for run in sorted(runs, key=lambda run: [natural(str(run.params.get(n))) for n in first])
-    ]
-    as_text = [
-        {
-            spreadsheet_text(key): spreadsheet_text(x) if isinstance(x, str) else x
-            for key, x in row.items()
-        }
-        for row in rows
-    ]
-    with replacing(path) as file:
-        pd.DataFrame(as_text).to_csv(file, index=False, na_rep="nan", errors="replace")
-
-
-_ERROR, _NORMALISED = "max |Q - Q*|", "normalised return"
-_METHODS = {FITTED: ["wscheme"], DEEP: ["agent"], OTHER: []}
-_SHOWN = {
-    FITTED: {SCORE: _NORMALISED, "q_error_max": _ERROR},
-    DEEP: {
-        "returns": "return",
-        "returns_eval": "greedy return",
-        "returns_normalized": _NORMALISED,
-        "q_error_max": _ERROR,
-        "v_error_rms": "RMS error of V",
-        "env_steps": "steps",
-    },
+_ERROR = "max |Q - Q*|"
+_NORMALISED = "normalised return"
+_FITTED_HEADERS = {SCORE: _NORMALISED, "q_error_max": _ERROR}
+_DEEP_HEADERS = {
+    "returns": "return",
+    "returns_eval": "greedy return",
+    "returns_normalized": _NORMALISED,
+    "q_error_max": _ERROR,
+    "v_error_rms": "RMS error of V",
+    "env_steps": "steps",
 }
 _CAPTIONS = {
     FITTED: "Returns are means of the last 50 iterations: 0 is a random policy, and 1 the expert.",
@@ -115,98 +67,174 @@ class Table:
     caption: str
 
 
+def read_scores(runs: Sequence[Run]) -> pd.DataFrame:
+    """The table of results with only the columns that sum a run up. Another logger's needs all."""
+    if any(run.kind == OTHER for run in runs):
+        return read_results(runs)
+    return read_results(runs, ("step", *_SCORE_COLUMNS))
+
+
 def format_summary(results: pd.DataFrame) -> str:
     """The tables as text. One that would fill several screens is pooled, and says so."""
-    return "\n\n".join(
-        f"{tabulate(table.rows, table.headers, disable_numparse=True)}\n\n{table.caption}"
-        for table in summary_tables(results, _MAX_PRINTED_ROWS)
-    )
+    parts = []
+    for table in summary_tables(results, _MAX_PRINTED_ROWS):
+        parts += [tabulate(table.rows, table.headers, disable_numparse=True), table.caption]
+    return "\n\n".join(parts)
 
 
 def summary_tables(results: pd.DataFrame, max_rows: int | None = None) -> Iterator[Table]:
     """For each kind of run, the mean and range over seeds of each group's final figures."""
-    everything = group_runs(results)
-    kinds = everything.kinds()
-    for kind in (kind for kind in _METHODS if (kinds == kind).any()):
-        grouping = everything.only(kinds == kind)
-        rows = grouping.rows_of(results)
-        leading = [name for name in ("env", *_METHODS[kind]) if grouping.runs[name].any()]
-        others = [name for name in ("agent", *grouping.varying()) if name not in leading]
-        others = [name for name in others if grouping.runs[name].nunique() > 1]
-        notes = _DEEP_NOTES.items() if kind == DEEP else ()
-        caption = "\n".join([_CAPTIONS[kind], *(x for name, x in notes if has_values(rows, name))])
-        if "discount_digest" in rows and rows.discount_digest.notna().any():
-            caption += f"\n{_SHORT_SIGHTED}"
-        shown = _SHOWN.get(kind) or dict([(default_y(rows),) * 2])
-        finals = {
-            header: final_values(rows, column) if column in rows else pd.Series()
-            for column, header in shown.items()
-            if kind == FITTED or has_values(rows, column)
-        }
-        if kind == OTHER and (ends := final_values(rows, "step")).nunique() > 1:
-            finals["last step"] = ends  # which shows a run that was cut short
-        keys = leading + others
-        if max_rows:
-            keys = _fewer_keys(grouping, keys, others, finals, max_rows)
-        if "env" in leading and "env" not in keys:
-            finals = {_NORMALISED: finals[_NORMALISED]}  # the others have no common scale
-            caption += "\nBrackets hold the range over environments, which count the same."
-        elif grouping.runs.seed.nunique() > 1:
-            caption += "\nBrackets hold the range over seeds."
-        if pooled := [name for name in leading + others if name not in keys]:
-            caption += f"\nEach row pools {', '.join(pooled)}; `fqi report` lists them apart."
-        yield _table(grouping, keys, finals, caption)
+    by_kind = group_runs(results).split_by_kind()
+    for kind in (FITTED, DEEP, OTHER):
+        if kind in by_kind:
+            yield _summary_table(kind, by_kind[kind], results, max_rows)
 
 
-def _fewer_keys(
-    grouping: Grouping,
-    keys: list[str],
-    others: list[str],
-    finals: dict[str, pd.Series],
-    max_rows: int,
-) -> list[str]:
-    """While the rows are too many, pool many environments, and then the `others`, bar versions."""
-    runs = grouping.runs
-    can_pool_envs = runs.env.nunique() > MAX_ENVS_APART and _NORMALISED in finals
-    unversioned = [name for name in others if name not in (*grouping.versioned, "agent")]
-    for pooled in (["env"] if can_pool_envs else [], unversioned):
-        if keys and runs.groupby(keys).ngroups > max_rows:
-            keys = [name for name in keys if name not in pooled]
-    return keys
-
-
-def _table(
-    grouping: Grouping, keys: list[str], finals: dict[str, pd.Series], caption: str
+def _summary_table(
+    kind: str, grouping: Grouping, results: pd.DataFrame, max_rows: int | None
 ) -> Table:
     runs = grouping.runs
-    cell = runs.groupby(keys).ngroup() if keys else pd.Series(0, runs.index)
-    columns = {name: runs[name].groupby(cell).first() for name in keys}
+    rows = grouping.rows_of(results)
+    finals = _final_figures(kind, rows)
+    caption = _explain_figures(kind, rows)
+
+    # The environment and the method always have a column, and other settings if they vary.
+    leading = ["env"] if kind == OTHER else ["env", METHOD_SETTING[kind]]
+    leading = [name for name in leading if runs[name].any()]
+    others = [name for name in ("agent", *grouping.varying()) if name not in leading]
+    others = [name for name in others if runs[name].nunique() > 1]
+    keys = leading + others
+
+    # A table that is too long pools many environments first, and then the other settings.
+    pooled = set()
+    can_pool_envs = runs.env.nunique() > MAX_ENVS_APART and _NORMALISED in finals
+    if can_pool_envs and _is_too_long(runs, keys, max_rows):
+        pooled.add("env")
+    if _is_too_long(runs, [name for name in keys if name not in pooled], max_rows):
+        pooled |= set(others) - {"agent", *grouping.versioned}
+
+    if "env" in pooled:
+        finals = {_NORMALISED: finals[_NORMALISED]}  # the others have no common scale
+        caption.append("Brackets hold the range over environments, which count the same.")
+    elif runs.seed.nunique() > 1:
+        caption.append("Brackets hold the range over seeds.")
+    if pooled:
+        names = ", ".join(name for name in keys if name in pooled)
+        caption.append(f"Each row pools {names}; `fqi report` lists them apart.")
+    kept = [name for name in keys if name not in pooled]
+    return _build_table(grouping, kept, finals, "\n".join(caption))
+
+
+def _is_too_long(runs: pd.DataFrame, keys: list[str], max_rows: int | None) -> bool:
+    return max_rows is not None and number_cells(runs, keys).nunique() > max_rows
+
+
+def _final_figures(kind: str, rows: pd.DataFrame) -> dict[str, pd.Series]:
+    """Under each header, the final value of each run."""
+    if kind == FITTED:  # these are shown even if no run got as far as logging them
+        return {
+            header: final_values(rows, column) if column in rows else pd.Series()
+            for column, header in _FITTED_HEADERS.items()
+        }
+    if kind == DEEP:
+        return {
+            header: final_values(rows, column)
+            for column, header in _DEEP_HEADERS.items()
+            if has_values(rows, column)
+        }
+    finals = {}
+    column = default_y(rows)
+    if has_values(rows, column):
+        finals[column] = final_values(rows, column)
+    last_steps = final_values(rows, "step")
+    if last_steps.nunique() > 1:
+        finals["last step"] = last_steps  # which shows a run that was cut short
+    return finals
+
+
+def _explain_figures(kind: str, rows: pd.DataFrame) -> list[str]:
+    sentences = [_CAPTIONS[kind]]
+    if kind == DEEP:
+        sentences += [note for column, note in _DEEP_NOTES.items() if has_values(rows, column)]
+    if has_values(rows, "discount_digest"):
+        sentences.append(_SHORT_SIGHTED)
+    return sentences
+
+
+def _build_table(
+    grouping: Grouping, keys: list[str], finals: dict[str, pd.Series], caption: str
+) -> Table:
+    """A row for each combination of `keys`: its labels, counts, figures and mishaps."""
+    runs = grouping.runs
+    row_id = number_cells(runs, keys).rename("row")
+    by_row = runs.groupby(row_id)
     pools_envs = "env" not in keys and runs.env.nunique() > 1
+
+    columns = {name: by_row[name].first() for name in keys}
     if pools_envs:
-        columns["envs"] = runs.env.groupby(cell).nunique()
-    columns["seeds"] = runs.seed.groupby(cell).nunique()
-    if not columns["seeds"].equals(sizes := cell.groupby(cell).size()):
-        columns["runs"] = sizes
+        columns["envs"] = by_row.env.nunique()
+    columns["seeds"] = by_row.seed.nunique()
+    if not columns["seeds"].equals(by_row.size()):
+        columns["runs"] = by_row.size()
+
+    levels = [row_id, runs.env, runs.seed, grouping.repeat_id[runs.index]]
     for header, values in finals.items():
-        keyed = [cell, runs.env, runs.seed, grouping.twins[runs.index]]
-        once = values.reindex(runs.index).astype(float).groupby(keyed).mean()
-        units = once.groupby(level=[0, 1, 2]).mean()
+        # Repeats of a run count once, then each seed does, and then each environment.
+        means = values.reindex(runs.index).astype(float).groupby(levels).mean()
+        means = means.groupby(level=["row", "env", "seed"]).mean()
         if pools_envs:
-            units = units.groupby(level=[0, 1]).mean()
-            if (lacking := units.isna().groupby(level=0).sum()).any():
-                columns["envs without a value"] = lacking
-        spread = units.groupby(level=0).agg(["mean", "min", "max", "count"])
-        columns[header] = pd.Series([_format(header, *row) for row in spread.to_numpy()])
+            means = means.groupby(level=["row", "env"]).mean()
+            missing = means.isna().groupby(level="row").sum()
+            if missing.any():
+                columns["envs without a value"] = missing
+        spreads = means.groupby(level="row").agg(["mean", "min", "max", "count"]).to_numpy()
+        columns[header] = pd.Series([_format_spread(header, *spread) for spread in spreads])
+
     for status in MISHAPS:
-        if (hit := runs.status == status).any():
-            columns[status] = hit.groupby(cell).sum()
-    rows = [list(map(str, row)) for row in zip(*columns.values(), strict=True)]
+        has_status = runs.status == status
+        if has_status.any():
+            columns[status] = has_status.groupby(row_id).sum()
+
+    rows = [[str(cell) for cell in row] for row in zip(*columns.values(), strict=True)]
     rows.sort(key=lambda row: [natural(label) for label in row[: len(keys)]])
     return Table(list(columns), rows, caption)
 
 
-def _format(header: str, mean: float, low: float, high: float, count: int) -> str:
-    if header in (_ERROR, "steps"):
-        return format(mean, ".3g" if header == _ERROR else ",.0f")
+def _format_spread(header: str, mean: float, low: float, high: float, count: int) -> str:
+    if header == _ERROR:
+        return f"{mean:.3g}"
+    if header == "steps":
+        return f"{mean:,.0f}"
     digits = "z.2f" if header == _NORMALISED else ".4g"
-    return f"{mean:{digits}}" + f" ({low:{digits}} to {high:{digits}})" * bool(count > 1)
+    if count > 1:
+        return f"{mean:{digits}} ({low:{digits}} to {high:{digits}})"
+    return f"{mean:{digits}}"
+
+
+def write_summary(runs: Sequence[Run], results: pd.DataFrame, path: Path) -> None:
+    """Write summary.csv: a row per run, with its status, last figures and settings."""
+    scores = {name: numbers(results, name) for name in _SCORE_COLUMNS if name in results}
+    last_scores = pd.DataFrame(scores, results.index).groupby(results.run).last().to_dict("index")
+    rows_logged = results.step.groupby(results.run).count().to_dict()
+    leading = [name for name in _LEADING_SETTINGS if name in results]
+
+    rows = []
+    for run in sorted(runs, key=lambda run: [natural(str(run.params.get(n))) for n in leading]):
+        row = {
+            "run": run.name,
+            **{name: run.params.get(name) for name in leading},
+            "status": run.status,
+            "iterations_logged": rows_logged[run.name],
+            **last_scores[run.name],
+            "seconds": run.result.get("seconds"),
+            **{name: value for name, value in run.params.items() if name not in ("run", "status")},
+            "automatic": " ".join(run.automatic),
+            "error": run.result.get("error") or "",
+        }
+        rows.append({_as_cell(name): _as_cell(value) for name, value in row.items()})
+    with replacing(path) as file:
+        pd.DataFrame(rows).to_csv(file, index=False, na_rep="nan", errors="replace")
+
+
+def _as_cell(value: Any) -> Any:
+    return spreadsheet_text(value) if isinstance(value, str) else value

@@ -247,7 +247,8 @@ def _chosen_runs(flags: argparse.Namespace) -> list[Run]:
 
 
 def _runs_where(condition: str, runs: list[Run]) -> list[Run]:
-    from fqi.analysis.groups import AUTO, check_name, label_runs, natural
+    from fqi.analysis.columns import check_name
+    from fqi.analysis.groups import AUTO, label_runs, natural
 
     name, equals, listed = condition.partition("=")
     if not equals:

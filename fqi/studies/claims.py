@@ -24,7 +24,7 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from fqi.analysis.groups import setting_names
+from fqi.analysis.columns import setting_names
 from fqi.analysis.statistics import Estimate, estimate
 from fqi.run_folder import DONE
 from fqi.studies.designs import Preset
