@@ -1,14 +1,12 @@
-"""A run on a grid: heatmaps of its value, error, weights and policy, still or animated.
-
-What a run on a grid saved, and a number per cell for each thing that can be drawn of it.
+"""A run on a grid as heatmaps, still or animated. There are four maps:
 
 value    V(s) of the run's Q, at its entropy weight
 error    the largest |Q - Q*| among a state's actions, with Q* as in the run's log
 weights  the sum of a state's weights
 policy   arrows, over the largest reward among a state's actions
-"""
 
-from __future__ import annotations
+A run's folder does not hold its MDP. That is loaded again, and checked against the run's log.
+"""
 
 import math
 import os
@@ -54,8 +52,11 @@ _LOOKS = {
 }
 
 _PANEL_INCHES = 3.25
-_MAX_FRAMES, _FRAME_MILLISECONDS, _LAST_MILLISECONDS = 100, 200, 1500
+_MAX_FRAMES = 100
+_FRAME_MILLISECONDS, _LAST_MILLISECONDS = 200, 1500
 _DECADES = 4  # of a logarithmic scale
+_NAME_IT = "name the MDP with --env, or env= in Python"
+_SLACK = 1e-5  # relative, between a logged figure and the same one worked out again
 
 _Path = str | os.PathLike[str]
 
@@ -63,7 +64,15 @@ _Path = str | os.PathLike[str]
 def plot_grid(
     axes: Axes, folder: _Path, y: str, *, step: int | None = None, env: Source | None = None
 ) -> None:
-    """The value, error, weights or policy of the run in a folder, at its end or at a snapshot."""
+    """Draw one heatmap of an FQI run on a grid.
+
+    Args:
+        axes: Where to draw. A colour bar goes beside them.
+        folder: The run's folder.
+        y: "value", "error", "weights" or "policy".
+        step: The iteration of a snapshot. By default the run's end is shown.
+        env: The run's MDP, if the name that it recorded no longer finds it, or is code.
+    """
     check_name("map", y, _LOOKS)
     run = open_grid_run(folder, env)
     _set_up(axes, run, y, [run.at(step)])
@@ -72,17 +81,41 @@ def plot_grid(
 def draw_grid(
     folder: _Path, y: Names = (), *, step: int | None = None, env: Source | None = None
 ) -> Figure:
-    """A figure with a panel of `plot_grid` for each of `y`; by default for all four."""
-    names, run = _map_names(y), open_grid_run(folder, env)
-    return _figure(run, names, [run.at(step)])[0]
+    """Make a figure with heatmaps of an FQI run on a grid.
+
+    Args:
+        folder: The run's folder.
+        y: Some of "value", "error", "weights" and "policy". By default all four are shown.
+        step: The iteration of a snapshot. By default the run's end is shown.
+        env: The run's MDP, if the name that it recorded no longer finds it, or is code.
+
+    Returns:
+        The figure, with a panel for each map.
+
+    Example:
+        >>> write_figure(draw_grid(run_folder, ["value", "error"]), "grid.png")
+    """
+    names = _map_names(y)
+    run = open_grid_run(folder, env)
+    figure, _ = _figure(run, names, [run.at(step)])
+    return figure
 
 
 def animate_grid(folder: _Path, path: _Path, *, y: Names = (), env: Source | None = None) -> None:
-    """Write `draw_grid` at each snapshot as a GIF. The colour scales stay the same throughout."""
+    """Write `draw_grid` at each snapshot as a GIF. The colour scales stay the same throughout.
+
+    Args:
+        folder: The folder of a run that was made with `--snapshot-every`.
+        path: A name that ends in .gif.
+        y: Some of "value", "error", "weights" and "policy". By default all four are shown.
+        env: The run's MDP, if the name that it recorded no longer finds it, or is code.
+    """
     if Path(path).suffix.lower() != ".gif":
         raise ValueError(f"{path}: an animation's name must end in .gif")
-    names, run = _map_names(y), open_grid_run(folder, env)
-    if (count := len(run.snapshots)) == 1:
+    names = _map_names(y)
+    run = open_grid_run(folder, env)
+    count = len(run.snapshots)
+    if count == 1:
         raise ValueError(f"{folder} has no snapshots to animate; sweep with --snapshot-every")
     chosen = np.linspace(0, count - 1, min(count, _MAX_FRAMES)).round().astype(int)
     frames = list(_frames(run, names, [run.snapshots[i] for i in chosen]))
@@ -99,90 +132,7 @@ def animate_grid(folder: _Path, path: _Path, *, y: Names = (), env: Source | Non
         )
 
 
-def _map_names(y: Names) -> list[str]:
-    for name in (names := as_list(y) or list(_LOOKS)):
-        check_name("map", name, _LOOKS)
-    return names
-
-
-def _frames(run: GridRun, names: list[str], snapshots: list[Snapshot]) -> Iterator[Image.Image]:
-    """Text is slow to draw, so the labels are drawn once and each frame is painted over them."""
-    figure, grid = _figure(run, names, snapshots)
-    canvas: Any = FigureCanvasAgg(figure)
-    (heading,) = figure.texts
-    heading.set_animated(True)
-    canvas.draw()
-    background = canvas.copy_from_bbox(figure.bbox)
-    for snapshot in snapshots:
-        canvas.restore_region(background)
-        heading.set_text(_heading(run, snapshot))
-        figure.draw_artist(heading)
-        for axes, name in zip(grid, names, strict=True):
-            _show(axes, run, name, snapshot)
-            for artist in (*axes.images, *axes.collections, *axes.spines.values()):
-                axes.draw_artist(artist)
-        pixels = np.asarray(canvas.buffer_rgba())[..., :3]
-        yield Image.fromarray(pixels).quantize()
-
-
-def _figure(
-    run: GridRun, names: Sequence[str], snapshots: Sequence[Snapshot]
-) -> tuple[Figure, list[Axes]]:
-    columns, (height, width) = min(len(names), 2), grid_shape(run.mdp)
-    rows = math.ceil(len(names) / columns)
-    tall = np.clip(height / width, 0.3, 2) * (_PANEL_INCHES - 0.7) + 0.35
-    figure = Figure(figsize=(columns * _PANEL_INCHES, rows * tall + 0.4), layout="constrained")
-    grid = [figure.add_subplot(rows, columns, i + 1) for i in range(len(names))]
-    for axes, name in zip(grid, names, strict=True):
-        _set_up(axes, run, name, snapshots)
-    figure.suptitle(_heading(run, snapshots[0]), fontsize="small", parse_math=False)
-    return figure, grid
-
-
-def _heading(run: GridRun, snapshot: Snapshot) -> str:
-    names = [Path(str(run.params.get(name))).name for name in ("env", "wscheme", "arch")]
-    when = f"at the end ({run.status})" if snapshot.step is None else f"iteration {snapshot.step}"
-    return f"{', '.join(names)}, seed {run.params.get('seed')}\n{when}"
-
-
-def _set_up(axes: Axes, run: GridRun, name: str, snapshots: Sequence[Snapshot]) -> None:
-    """Draw the first snapshot, with a colour scale that suits them all."""
-    label, colours = _LOOKS[name]
-    cells = np.array([run.cells(name, snapshot) for snapshot in snapshots])
-    shown = cells[:, ~find_walls(run.mdp)]
-    low, high = float(shown.min()), float(shown.max())
-    image = draw_cells(axes, run.mdp, cells[0], colours)
-    if name == "policy":
-        image.set_norm(CenteredNorm(0, max(-low, high) or 1))
-    elif name == "value":
-        image.set_norm(Normalize(low, high))
-    elif high > 10 * np.quantile(shown, 0.1):
-        image.set_norm(LogNorm(max(low, high / 10**_DECADES), high))
-    else:
-        image.set_norm(Normalize(0, high or 1))
-    bar = axes.figure.colorbar(image, cax=axes.inset_axes((1.04, 0, 0.05, 1)))
-    bar.minorticks_off()
-    bar.ax.tick_params(labelsize="x-small")
-    bar.ax.yaxis.get_offset_text().set_fontsize("x-small")
-    axes.set_title(label, fontsize="small")
-    axes.set(xticks=[], yticks=[])
-    _show(axes, run, name, snapshots[0])
-
-
-def _show(axes: Axes, run: GridRun, name: str, snapshot: Snapshot) -> None:
-    image, shape = axes.images[-1], grid_shape(run.mdp)
-    cells = run.cells(name, snapshot)
-    if isinstance(image.norm, LogNorm):  # which would take a 0 for a wall
-        cells = np.maximum(cells, image.norm.vmin or 0)
-    image.set_data(np.where(find_walls(run.mdp), np.nan, cells).reshape(shape))
-    if name == "policy":
-        for arrows in list(axes.collections):
-            arrows.remove()
-        draw_policy(axes, run.mdp, run.policy(snapshot), 3.5 / max(shape), raised=False)
-
-
-_NAME_IT = "name the MDP with --env, or env= in Python"
-_SLACK = 1e-5  # relative, between a logged figure and the same one worked out again
+# Reading a run
 
 
 @dataclass(frozen=True)
@@ -232,14 +182,15 @@ class GridRun:
     def policy(self, snapshot: Snapshot) -> Floats:
         """(S, A). A Q that overflowed has none."""
         policy = dp.soft_policy(self.mdp, self._finite(snapshot.q), self.params["ent_wt"])
-        return np.asarray(policy * np.isfinite(snapshot.q).all(axis=1, keepdims=True))
+        return np.where(np.isfinite(snapshot.q).all(axis=1, keepdims=True), policy, 0)
 
     def _finite(self, q: Floats) -> Floats:
         limit = self.params["max_q"]
         return np.nan_to_num(q, nan=limit, posinf=limit, neginf=-limit)
 
     def _value(self, q: Floats) -> Floats:
-        q, ent_wt = np.where(self.mdp.allowed, q, -np.inf), self.params["ent_wt"]
+        q = np.where(self.mdp.allowed, q, -np.inf)
+        ent_wt = self.params["ent_wt"]
         return np.asarray(ent_wt * logsumexp(q / ent_wt, axis=1) if ent_wt else q.max(axis=1))
 
     def _errors(self, q: Floats) -> Floats:
@@ -275,8 +226,9 @@ class GridRun:
         slack = _SLACK * np.abs(self.mdp.rewards).max()
         if not np.isclose(random, self.last_row["returns_random"], rtol=_SLACK, atol=slack):
             return False
-        is_a_plugins = OPERATORS.parse(self.params["operator"])[0] not in OPERATORS.builtins
-        return is_a_plugins or self._errors_are_the_logs
+        operator, _ = OPERATORS.parse(self.params["operator"])
+        is_plugin = operator not in OPERATORS.builtins  # which may aim at another Q
+        return is_plugin or self._errors_are_the_logs
 
 
 def open_grid_run(path: str | os.PathLike[str], env: Source | None) -> GridRun:
@@ -294,15 +246,10 @@ def open_grid_run(path: str | os.PathLike[str], env: Source | None) -> GridRun:
         loaded = load_mdp(source, params.get("discount"), params.get("horizon"))
     except ValueError as error:
         raise ValueError(f"{error}; {_NAME_IT}" if env is None else str(error)) from None
-    grid_shape(loaded)
-    try:
-        with (folder / ARRAYS_FILE).open("rb") as file, np.load(file) as arrays:
-            kept = [arrays.get(f"snapshot_{name}", ()) for name in ("step", "q", "weights")]
-            snapshots = [Snapshot(int(step), *rest) for step, *rest in zip(*kept, strict=True)]
-            snapshots.append(Snapshot(None, arrays["q"], arrays["weights"]))
-    except (EOFError, KeyError, ValueError, zipfile.BadZipFile):
-        raise ValueError(f"{folder / ARRAYS_FILE} is damaged") from None
-    if (shape := snapshots[-1].q.shape) != loaded.rewards.shape:
+    grid_shape(loaded)  # which refuses an MDP that is no grid
+    snapshots = _read_snapshots(folder / ARRAYS_FILE)
+    shape = snapshots[-1].q.shape
+    if shape != loaded.rewards.shape:
         raise ValueError(f"{folder} has a Q of shape {shape}, and the MDP {loaded.rewards.shape}")
     last_row = pd.read_csv(folder / PROGRESS_FILE).iloc[-1].to_dict()
     run = GridRun(folder, params, result["status"], loaded, snapshots, last_row)
@@ -311,6 +258,18 @@ def open_grid_run(path: str | os.PathLike[str], env: Source | None) -> GridRun:
             raise ValueError(f"{source} has changed since the run; {_NAME_IT}")
         raise ValueError(f"that is not the MDP of {folder}, which ran on {params['env']}")
     return run
+
+
+def _read_snapshots(path: Path) -> list[Snapshot]:
+    try:
+        with path.open("rb") as file, np.load(file) as arrays:
+            steps = arrays.get("snapshot_step", ())
+            qs = arrays.get("snapshot_q", ())
+            weights = arrays.get("snapshot_weights", ())
+            kept = [Snapshot(int(i), q, w) for i, q, w in zip(steps, qs, weights, strict=True)]
+            return [*kept, Snapshot(None, arrays["q"], arrays["weights"])]
+    except (EOFError, KeyError, ValueError, zipfile.BadZipFile):
+        raise ValueError(f"{path} is damaged") from None
 
 
 def _recorded_source(params: dict[str, Any]) -> str:
@@ -331,3 +290,93 @@ def _has_the_digest(
     if is_data_file(source) and is_data_file(params["env"]):
         return digest == file_digest(source)
     return result.get("format_version") == 1
+
+
+# Drawing it
+
+
+def _map_names(y: Names) -> list[str]:
+    names = as_list(y) or list(_LOOKS)
+    for name in names:
+        check_name("map", name, _LOOKS)
+    return names
+
+
+def _frames(run: GridRun, names: list[str], snapshots: list[Snapshot]) -> Iterator[Image.Image]:
+    """Text is slow to draw, so the labels are drawn once and each frame is painted over them."""
+    figure, grid = _figure(run, names, snapshots)
+    canvas: Any = FigureCanvasAgg(figure)
+    (heading,) = figure.texts
+    heading.set_animated(True)
+    canvas.draw()
+    background = canvas.copy_from_bbox(figure.bbox)
+    for snapshot in snapshots:
+        canvas.restore_region(background)
+        heading.set_text(_heading(run, snapshot))
+        figure.draw_artist(heading)
+        for axes, name in zip(grid, names, strict=True):
+            _show(axes, run, name, snapshot)
+            for artist in (*axes.images, *axes.collections, *axes.spines.values()):
+                axes.draw_artist(artist)
+        pixels = np.asarray(canvas.buffer_rgba())[..., :3]
+        yield Image.fromarray(pixels).quantize()
+
+
+def _figure(
+    run: GridRun, names: Sequence[str], snapshots: Sequence[Snapshot]
+) -> tuple[Figure, list[Axes]]:
+    height, width = grid_shape(run.mdp)
+    columns = min(len(names), 2)
+    rows = math.ceil(len(names) / columns)
+    row_inches = np.clip(height / width, 0.3, 2) * (_PANEL_INCHES - 0.7) + 0.35
+    figure = Figure(figsize=(columns * _PANEL_INCHES, rows * row_inches + 0.4))
+    figure.set_layout_engine("constrained")
+    grid = [figure.add_subplot(rows, columns, i + 1) for i in range(len(names))]
+    for axes, name in zip(grid, names, strict=True):
+        _set_up(axes, run, name, snapshots)
+    figure.suptitle(_heading(run, snapshots[0]), fontsize="small", parse_math=False)
+    return figure, grid
+
+
+def _heading(run: GridRun, snapshot: Snapshot) -> str:
+    names = [Path(str(run.params.get(name))).name for name in ("env", "wscheme", "arch")]
+    when = f"at the end ({run.status})" if snapshot.step is None else f"iteration {snapshot.step}"
+    return f"{', '.join(names)}, seed {run.params.get('seed')}\n{when}"
+
+
+def _set_up(axes: Axes, run: GridRun, name: str, snapshots: Sequence[Snapshot]) -> None:
+    """Draw the first snapshot, with a colour scale that suits them all."""
+    label, colours = _LOOKS[name]
+    cells = np.array([run.cells(name, snapshot) for snapshot in snapshots])
+    shown = cells[:, ~find_walls(run.mdp)]
+    low, high = float(shown.min()), float(shown.max())
+    image = draw_cells(axes, run.mdp, cells[0], colours)
+    if name == "policy":
+        image.set_norm(CenteredNorm(0, max(-low, high) or 1))
+    elif name == "value":
+        image.set_norm(Normalize(low, high))
+    elif high > 10 * np.quantile(shown, 0.1):
+        image.set_norm(LogNorm(max(low, high / 10**_DECADES), high))
+    else:
+        image.set_norm(Normalize(0, high or 1))
+    bar = axes.figure.colorbar(image, cax=axes.inset_axes((1.04, 0, 0.05, 1)))
+    bar.minorticks_off()
+    bar.ax.tick_params(labelsize="x-small")
+    bar.ax.yaxis.get_offset_text().set_fontsize("x-small")
+    axes.set_title(label, fontsize="small")
+    axes.set(xticks=[], yticks=[])
+    _show(axes, run, name, snapshots[0])
+
+
+def _show(axes: Axes, run: GridRun, name: str, snapshot: Snapshot) -> None:
+    """Put a snapshot into axes that are set up."""
+    image = axes.images[-1]
+    shape = grid_shape(run.mdp)
+    cells = run.cells(name, snapshot)
+    if isinstance(image.norm, LogNorm):  # which would take a 0 for a wall
+        cells = np.maximum(cells, image.norm.vmin or 0)
+    image.set_data(np.where(find_walls(run.mdp), np.nan, cells).reshape(shape))
+    if name == "policy":
+        for arrows in list(axes.collections):
+            arrows.remove()
+        draw_policy(axes, run.mdp, run.policy(snapshot), 3.5 / max(shape), raised=False)

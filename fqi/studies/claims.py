@@ -1,23 +1,18 @@
-"""The kinds of effect that claims are about.
+"""The paper's nine claims, and how the studies' runs decide them.
 
-Each takes a table with a row per run. Runs that share an environment and a seed start from the same
-random numbers, so each such block gives one value, and the blocks are what is resampled.
+1. `measure` turns each run's log into a few numbers.
+2. An effect, such as a difference or a slope, turns those into an estimate with a 95% interval.
+3. A check names the range in which a claim puts an effect. It holds if the interval lies inside
+   that range, and fails if the interval lies outside.
+4. `judge` finds that a claim holds if all of its checks do, and fails if any does.
 
-The paper's nine claims, each with the effects that decide it.
-
-A check names the range in which the claim puts an effect. It holds if the effect's 95% interval
-lies inside that range, and fails if the interval lies outside. A claim holds if all of its checks
-do, and fails if any does. These checks were fixed before the studies first ran: to change one after
-seeing its verdict is to lose the meaning of its interval.
-
-From the measures of the studies' runs to each claim's verdict.
-
-From the logs of a study's runs to the few numbers per run that its claims are about.
+These checks were fixed before the studies first ran: to change one after seeing its verdict is to
+lose the meaning of its interval.
 """
 
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
@@ -25,47 +20,97 @@ import pandas as pd
 from scipy import stats
 
 from fqi.analysis.columns import setting_names
-from fqi.analysis.statistics import Estimate, estimate
+from fqi.analysis.statistics import NO_ESTIMATE, Estimate, estimate
 from fqi.run_folder import DONE
 from fqi.studies.designs import Preset
+
+HOLDS, FAILS, INCONCLUSIVE = "holds", "fails", "inconclusive"
+
+LAST_ITERATIONS = 50
+LOGGED = (  # the columns that `measure` reads
+    "returns_normalized",
+    "q_error_max",
+    "ground_truth_error_max",
+    "validation_loss_sampling",
+    "weight_entropy_normalized",
+    "distributional_shift_tv",
+)
+
+_SMALLEST = 1e-12  # of a loss or an error, so that an exact fit has a logarithm
+
+
+def measure(results: pd.DataFrame, preset: Preset) -> pd.DataFrame:
+    """A row per run: its settings, and
+
+    return    the normalised return, as a mean of the last 50 iterations
+    excess    log2 of max|Q - Q*| over max|ΠQ* - Q*|, over the same iterations
+    log_loss  log10 of the on-policy validation loss, as a mean of the whole run
+    entropy   the normalised entropy of the weights, likewise
+    shift     the total variation between successive weights, likewise
+
+    A run whose Q overflowed counts by its iterations until then.
+    """
+    runs = results.drop_duplicates("run").set_index("run")[["status", *setting_names(results)]]
+    whole_run = results.groupby("run")
+    last_rows = whole_run.tail(LAST_ITERATIONS).groupby("run")
+    error = last_rows.q_error_max.mean().clip(_SMALLEST)
+    best_fit_error = last_rows.ground_truth_error_max.mean().clip(_SMALLEST)
+    measures = {
+        "return": last_rows.returns_normalized.mean(),
+        "excess": np.log2(error / best_fit_error),
+        "log_loss": np.log10(whole_run.validation_loss_sampling.mean().clip(_SMALLEST)),
+        "entropy": whole_run.weight_entropy_normalized.mean(),
+        "shift": whole_run.distributional_shift_tv.mean(),
+        "width": runs.arch.str.extract(r"^(\d+)", expand=False).astype(float),
+        "network": runs.arch.isin(preset.networks),
+        "narrowest": runs.arch == preset.networks[0],
+        "widest": runs.arch == preset.networks[-1],
+    }
+    return runs.assign(**measures)
+
+
+# Effects. Runs that share an environment and a seed start from the same random numbers, so each
+# such block gives one value, and the blocks are what is resampled.
 
 Effect = Callable[[pd.DataFrame], Estimate]
 
 
 def mean(column: str) -> Effect:
+    """The mean of `column`."""
     return _over_blocks(lambda block: block[column].mean(skipna=False))
 
 
 def difference(column: str, setting: str, first: object, second: object) -> Effect:
     """`column` where `setting` is `first`, minus where it is `second`."""
 
-    def of(block: pd.DataFrame) -> float:
-        at = [block[column][block[setting] == x].mean(skipna=False) for x in (first, second)]
-        return float(at[0] - at[1])
+    def value_of(block: pd.DataFrame) -> float:
+        at_first = block[column][block[setting] == first].mean(skipna=False)
+        at_second = block[column][block[setting] == second].mean(skipna=False)
+        return float(at_first - at_second)
 
-    return _over_blocks(of)
+    return _over_blocks(value_of)
 
 
 def slope(column: str, setting: str) -> Effect:
     """The least-squares change in `column` for each doubling of `setting`."""
 
-    def of(block: pd.DataFrame) -> float:
+    def value_of(block: pd.DataFrame) -> float:
         x = np.log2(block[setting].to_numpy(float))
         x -= x.mean()
         return float(x @ block[column].to_numpy(float) / (x @ x))
 
-    return _over_blocks(of)
+    return _over_blocks(value_of)
 
 
 def correlation(first: str, second: str) -> Effect:
     """Spearman's. It is 0 in a block where either column does not vary."""
 
-    def of(block: pd.DataFrame) -> float:
+    def value_of(block: pd.DataFrame) -> float:
         if (block[[first, second]].nunique() == 1).any():
             return 0.0
         return float(stats.spearmanr(block[first], block[second]).statistic)
 
-    return _over_blocks(of)
+    return _over_blocks(value_of)
 
 
 def share(column: str, values: Collection[Any]) -> Effect:
@@ -76,7 +121,8 @@ def share(column: str, values: Collection[Any]) -> Effect:
 
     def effect(runs: pd.DataFrame) -> Estimate:
         test = stats.binomtest(int(runs[column].isin(values).sum()), len(runs))
-        return Estimate(float(test.statistic), *map(float, test.proportion_ci()))
+        interval = test.proportion_ci()
+        return Estimate(float(test.statistic), float(interval.low), float(interval.high))
 
     return effect
 
@@ -89,12 +135,15 @@ def _over_blocks(value_of: Callable[[pd.DataFrame], float]) -> Effect:
     return effect
 
 
-HOLDS, FAILS, INCONCLUSIVE = "holds", "fails", "inconclusive"
+# Claims
 
 
 @dataclass(frozen=True)
 class Check:
-    """`among` names a column of the runs' table, which is true for those that count."""
+    """The claim that an effect lies `above` one number and `below` another.
+
+    `among` names a column of `measure`, which is true for the runs that count.
+    """
 
     what: str
     effect: Effect
@@ -102,22 +151,31 @@ class Check:
     below: float = math.inf
     among: str | None = None
 
+    def estimate(self, runs: pd.DataFrame) -> Estimate:
+        """There is none while a run has not ended: to leave it out could bias the effect."""
+        if not all_ended(runs):
+            return NO_ESTIMATE
+        return self.effect(runs[runs[self.among]] if self.among else runs)
+
     def verdict(self, found: Estimate) -> str:
         if self.above < found.low and found.high < self.below:
             return HOLDS
-        return FAILS if found.high <= self.above or found.low >= self.below else INCONCLUSIVE
+        if found.high <= self.above or found.low >= self.below:
+            return FAILS
+        return INCONCLUSIVE
+
+    def describe_range(self) -> str:
+        limits = {"above": self.above, "below": self.below}
+        return " and ".join(f"{side} {x:g}" for side, x in limits.items() if math.isfinite(x))
 
 
 @dataclass(frozen=True)
 class Claim:
+    """One of the paper's findings, with the study and the checks that decide it."""
+
     statement: str
     study: str
     checks: tuple[Check, ...]
-
-
-def overall(verdicts: Iterable[str]) -> str:
-    """A claim's verdict, from those of its checks."""
-    return min(verdicts, key=(FAILS, INCONCLUSIVE, HOLDS).index)
 
 
 def _gain(setting: str, first: object, second: object) -> Effect:
@@ -132,8 +190,15 @@ CLAIMS = (
         "Return rises with width, and small networks end far from their best fit",
         "architectures",
         (
-            Check("return per doubling of width", slope("return", "width"), 0, among="network"),
-            Check("log2 of error over best fit's, narrowest", mean("excess"), 1, among="narrowest"),
+            Check(
+                "return per doubling of width", slope("return", "width"), above=0, among="network"
+            ),
+            Check(
+                "log2 of error over best fit's, narrowest",
+                mean("excess"),
+                above=1,
+                among="narrowest",
+            ),
         ),
     ),
     Claim(
@@ -152,7 +217,7 @@ CLAIMS = (
         "More samples give higher return and lower validation loss",
         "samples",
         (
-            Check("return per doubling of samples", slope("return", "num_samples"), 0),
+            Check("return per doubling of samples", slope("return", "num_samples"), above=0),
             Check("log10 loss per doubling of samples", slope("log_loss", "num_samples"), below=0),
         ),
     ),
@@ -176,32 +241,41 @@ CLAIMS = (
         "Oracle early stopping beats none",
         "stopping",
         tuple(
-            Check(f"return, {rule} - none", _gain("stop", rule, "none"), 0)
+            Check(f"return, {rule} - none", _gain("stop", rule, "none"), above=0)
             for rule in ("validation", "oracle_return")
         ),
     ),
     Claim(
         "Distribution shift hardly correlates with return",
         "weighting",
-        (Check("rank correlation of shift and return", correlation("shift", "return"), -0.3, 0.3),),
+        (
+            Check(
+                "rank correlation of shift and return",
+                correlation("shift", "return"),
+                above=-0.3,
+                below=0.3,
+            ),
+        ),
     ),
     Claim(
         "Broad weights beat on-policy ones, and return rises with their entropy",
         "weighting",
         (
             *(
-                Check(f"return, {broad} - {narrow}", _gain("wscheme", broad, narrow), 0)
+                Check(f"return, {broad} - {narrow}", _gain("wscheme", broad, narrow), above=0)
                 for narrow in ("pi", "pi*")
                 for broad in ("uniform", "buffer_infinite", "robust_prioritized")
             ),
-            Check("rank correlation of entropy and return", correlation("entropy", "return"), 0),
+            Check(
+                "rank correlation of entropy and return", correlation("entropy", "return"), above=0
+            ),
         ),
     ),
     Claim(
         "Smoothed targets help only small networks",
         "smoothing",
         (
-            Check("return, tau 0.5 - 1, narrowest", _SMOOTHING, 0, among="narrowest"),
+            Check("return, tau 0.5 - 1, narrowest", _SMOOTHING, above=0, among="narrowest"),
             Check("return, tau 0.5 - 1, widest", _SMOOTHING, below=0.02, among="widest"),
         ),
     ),
@@ -209,73 +283,34 @@ CLAIMS = (
 
 
 def judge(studies: Mapping[str, pd.DataFrame]) -> Iterator[dict[str, Any]]:
-    """A row for each check of these studies' claims, with the effect on each environment too.
-
-    A study with a run that did not end decides nothing: to leave the run out could bias it.
-    """
-    for number, claim in enumerate(CLAIMS, 1):
-        if (runs := studies.get(claim.study)) is None:
+    """A row for each check of these studies' claims, with the effect on each environment too."""
+    for number, claim in enumerate(CLAIMS, start=1):
+        if claim.study not in studies:
             continue
-        found = [_estimate(check, runs) for check in claim.checks]
-        verdicts = [check.verdict(it) for check, it in zip(claim.checks, found, strict=True)]
-        about = {"claim": number, "study": claim.study, "statement": claim.statement}
-        for check, it, verdict in zip(claim.checks, found, verdicts, strict=True):
-            effect = {"check": check.what, "value": it.value, "low": it.low, "high": it.high}
-            each = {f"on_{env}": _estimate(check, part).value for env, part in runs.groupby("env")}
-            outcome = {"check_verdict": verdict, "verdict": overall(verdicts)}
-            yield about | effect | {"claimed": _claimed(check)} | outcome | each
+        runs = studies[claim.study]
+        findings = [(check, check.estimate(runs)) for check in claim.checks]
+        verdict = _overall({check.verdict(found) for check, found in findings})
+        for check, found in findings:
+            row = {
+                "claim": number,
+                "study": claim.study,
+                "statement": claim.statement,
+                "check": check.what,
+                **asdict(found),
+                "claimed": check.describe_range(),
+                "check_verdict": check.verdict(found),
+                "verdict": verdict,
+            }
+            for env, env_runs in runs.groupby("env"):
+                row[f"on_{env}"] = check.estimate(env_runs).value
+            yield row
 
 
-def _estimate(check: Check, runs: pd.DataFrame) -> Estimate:
-    if not is_whole(runs):
-        return Estimate(math.nan, math.nan, math.nan)
-    return check.effect(runs[runs[check.among]] if check.among else runs)
-
-
-def is_whole(runs: pd.DataFrame) -> bool:
+def all_ended(runs: pd.DataFrame) -> bool:
     return bool(runs.status.isin(DONE).all())
 
 
-def _claimed(check: Check) -> str:
-    limits = {"above": check.above, "below": check.below}
-    return " and ".join(f"{side} {x:g}" for side, x in limits.items() if math.isfinite(x))
-
-
-LAST_ITERATIONS = 50
-LOGGED = (
-    *("returns_normalized", "q_error_max", "ground_truth_error_max", "validation_loss_sampling"),
-    *("weight_entropy_normalized", "distributional_shift_tv"),
-)
-
-_SMALLEST = 1e-12  # of a loss or an error, so that an exact fit has a logarithm
-
-
-def measure(results: pd.DataFrame, preset: Preset) -> pd.DataFrame:
-    """A row per run: its settings, and
-
-    return    the normalised return, as a mean of the last 50 iterations
-    excess    log2 of max|Q - Q*| over max|ΠQ* - Q*|, over the same iterations
-    log_loss  log10 of the on-policy validation loss, as a mean of the whole run
-    entropy   the normalised entropy of the weights, likewise
-    shift     the total variation between successive weights, likewise
-
-    A run whose Q overflowed counts by its iterations until then.
-    """
-
-    def mean(column: str, rows: pd.DataFrame = results) -> pd.Series:
-        return rows.groupby("run")[column].mean()
-
-    last = results.groupby("run").tail(LAST_ITERATIONS)
-    runs = results.drop_duplicates("run").set_index("run")[["status", *setting_names(results)]]
-    error, best = (mean(x, last).clip(_SMALLEST) for x in ("q_error_max", "ground_truth_error_max"))
-    return runs.assign(
-        **{"return": mean("returns_normalized", last)},
-        excess=np.log2(error / best),
-        log_loss=np.log10(mean("validation_loss_sampling").clip(_SMALLEST)),
-        entropy=mean("weight_entropy_normalized"),
-        shift=mean("distributional_shift_tv"),
-        width=runs.arch.str.extract(r"^(\d+)", expand=False).astype(float),
-        network=runs.arch.isin(preset.networks),
-        narrowest=runs.arch == preset.networks[0],
-        widest=runs.arch == preset.networks[-1],
-    )
+def _overall(verdicts: set[str]) -> str:
+    if FAILS in verdicts:
+        return FAILS
+    return INCONCLUSIVE if INCONCLUSIVE in verdicts else HOLDS
