@@ -211,6 +211,18 @@ def test_many_environments_share_a_panel_each_on_its_own_scale(tmp_path):
     assert last.startswith("Each row pools env")
 
 
+def test_many_environments_pool_no_two_versions_of_one(tmp_path):
+    for i in range(25):
+        write_run(tmp_path, [0, 1], env=f"e{i}")
+    for digest, error in (("1f", 2), ("2f", 4)):
+        write_run(tmp_path, [0, error], logs={"loss": [0, error]}, env="m.csv", env_digest=digest)
+    results = fqi.load_results(tmp_path)
+    finals = {axes.get_title(): axes.lines[0].get_ydata()[-1] for axes in draw_panels(results).axes}
+    assert finals == {"25 environments, pooled": 1, "m.csv@1f": 2, "m.csv@2f": 4}
+    _, *versions = draw_panels(results, "loss").axes
+    assert [axes.lines[0].get_ydata()[-1] for axes in versions] == [2, 4]
+
+
 def test_a_damaged_run_is_named_and_left_out(in_tmp_path, capsys):
     flags = "--env cliffwalk --arch 2 --iterations 4 --max-project-steps 10 --workers 1"
     assert main(["sweep", *flags.split(), "--seed", "0", "1"]) == 0

@@ -26,7 +26,9 @@ def test_many_files_read_together_are_what_each_is_alone(tmp_path):
     results = fqi.load_results(tmp_path)
     alone = pd.concat(map(pd.read_csv, sorted(tmp_path.glob("*/progress.csv"))), ignore_index=True)
     pd.testing.assert_frame_equal(results[list(alone)], alone)
-    assert " ".join(list(results)[:8]) == "run status env wscheme seed automatic settings step"
+    assert " ".join(list(results)[:9]) == (
+        "run status env wscheme seed kind automatic settings step"
+    )
     assert list(results.seed) == [int(run[3:]) for run in results.run]
 
 
@@ -48,6 +50,7 @@ def test_an_rllab_tree(tmp_path):
     )
     row = fqi.load_results(tmp_path).iloc[-1]
     assert row.to_dict() == {
+        "kind": "other",
         "run": "2019/trpo/run000",
         "status": "unknown",
         "seed": 7,

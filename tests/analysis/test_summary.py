@@ -65,6 +65,26 @@ def test_fqi_deep_and_other_runs_share_a_folder(tmp_path, capsys):
     assert (tmp_path / "returns.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_a_table_needs_no_column_of_kinds(tmp_path):
+    write_mixture(tmp_path)
+    results = fqi.load_results(tmp_path)
+    kinds = results.groupby("run").kind.first()
+    assert list(kinds[["run000", "run001", "run004"]]) == ["fitted", "deep", "other"]
+    without = results.drop(columns="kind")
+    joined = pd.concat([without[without.seed == 0], results[results.seed != 0]], ignore_index=True)
+    assert format_summary(without) == format_summary(joined) == format_summary(results)
+
+
+def test_a_users_own_kind_is_a_setting_like_any_other(tmp_path):
+    for score, kind in enumerate(["deep", "wide"]):
+        write_rllab(tmp_path, [score], env_name="Hopper", seed=0, kind=kind)
+    results = fqi.load_results(tmp_path)
+    assert list(results.kind_setting) == ["deep", "wide"]
+    renamed = results.drop(columns="kind").rename(columns={"kind_setting": "kind"})
+    for table in (results, renamed):
+        assert {"Hopper deep 1 0", "Hopper wide 1 1"} <= set(printed(format_summary(table)))
+
+
 def test_another_loggers_run_that_stopped_early_shows(tmp_path):
     write_rllab(tmp_path, [0, 0, 4], env_name="Hopper", seed=0)
     write_rllab(tmp_path, [2], env_name="Hopper", seed=1)
