@@ -1,13 +1,8 @@
-"""Atari games, on ale-py's C++ vector environment: 84 x 84 frames, after up to 30 no-ops.
-
-The console's RAM, which ale-py's vector environment does not show.
-
-A second emulator with the same seed presses the same keys on the same frames. The agent still sees
-the vector environment's frames, so a game is the same with this twin as without it.
-"""
+"""Atari games, on ale-py's C++ vector environment: 84 x 84 frames, after up to 30 no-ops."""
 
 import re
 from collections.abc import Mapping
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
@@ -19,6 +14,8 @@ from fqi.checks import require_extra, unknown_name
 from fqi.deep.envs.vector import Translation
 from fqi.deep.settings import ATARI, Settings
 from fqi.deep.step import Array, Step, with_last_observations
+
+RAM_BYTES = 128
 
 _FRAMES_PER_SECOND = 60
 _MAX_FRAMES = 108_000  # half an hour of play
@@ -35,34 +32,47 @@ def atari_settings(env: object) -> dict[str, Any]:
     name = env.strip() if isinstance(env, str) else ""
     wanted = re.sub(r"^(atari|gym):", "", name).strip()
     is_id = re.fullmatch(r"(ALE/)?\w+-v\d+", wanted)
-    if name.startswith(ATARI) or (is_id and re.search("^ALE/|NoFrameskip", wanted)):
+    is_surely_atari = name.startswith(ATARI) or (is_id and re.search("^ALE/|NoFrameskip", wanted))
+    may_be_atari = is_id and wanted not in _other_ids()  # as Pong-v4 is
+    if is_surely_atari:
         require_extra("ale_py", "atari")
-    elif not (is_id and wanted not in _other_ids() and find_spec("ale_py")):
+    elif not (may_be_atari and find_spec("ale_py")):
         return {}
-    from ale_py import roms  # this also registers the ids
+    if not is_id:
+        return {"env": ATARI + _game_named(wanted)}
 
-    if is_id:
-        ids = sorted(gymnasium.registry.keys() - _other_ids())
-        if wanted in ids:
-            options = gymnasium.registry[wanted].kwargs
-            return {"env": ATARI + options["game"], "sticky": options["repeat_action_probability"]}
-        if name.startswith(ATARI):
-            raise unknown_name("Atari id", wanted, ids)
-        return {}
+    import_module("ale_py")  # which registers its ids
+    ids = sorted(gymnasium.registry.keys() - _other_ids())
+    if wanted in ids:
+        options = gymnasium.registry[wanted].kwargs
+        return {"env": ATARI + options["game"], "sticky": options["repeat_action_probability"]}
+    if name.startswith(ATARI):
+        raise unknown_name("Atari id", wanted, ids)
+    return {}
+
+
+def _game_named(wanted: str) -> str:
+    """ale-py's spelling of a game, whatever the case, spaces and dashes."""
+    from ale_py import roms
+
     games = {game.replace("_", ""): game for game in roms.get_all_rom_ids()}
-    if (game := games.get(re.sub(r"[\s_-]", "", wanted.lower()))) is None:
+    game = games.get(re.sub(r"[\s_-]", "", wanted.lower()))
+    if game is None:
         raise unknown_name("game", wanted, games.values())
     if game in _UNPLAYABLE:
         raise ValueError(f"{game} is for several players, and ale-py cannot run it")
-    return {"env": ATARI + game}
+    return str(game)
 
 
 def _other_ids() -> set[str]:
+    """Gymnasium's ids that are not ale-py's."""
     return {k for k, spec in gymnasium.registry.items() if "ale_py" not in str(spec.entry_point)}
 
 
 class AtariEnvironments:
-    """Lost lives are counted here: ale-py's own signal leaves the last observation invalid.
+    """Games side by side, each started again when it ends.
+
+    Lost lives are counted here: ale-py's own signal leaves the last observation invalid.
     So is the time limit, as at its own, ale-py stops before it has captured the last frame.
 
     With `ram`, `self.ram.read()` gives the RAM behind the first environment's `observation`.
@@ -101,7 +111,8 @@ class AtariEnvironments:
         self.allowed = None
         self.observation, info = self._games.reset(seed=seed)
         self.steps_per_second = _FRAMES_PER_SECOND / settings.frame_skip
-        self._lives, self._life_loss = info["lives"], settings.life_loss
+        self._lives = info["lives"]
+        self._life_loss = settings.life_loss
         # The vector environment shows only what the agent sees. A twin plays along at full size.
         self._twin = AtariVectorEnv(game, 1, **options | _SCREEN) if render else None
         if self._twin:
@@ -139,17 +150,19 @@ class AtariEnvironments:
         return step
 
     def render(self) -> NDArray[np.uint8]:
-        return self._screens[0, 0]  # type: ignore[no-any-return]
+        return np.asarray(self._screens[0, 0])
 
     def close(self) -> None:
         del self._games, self._twin  # their threads end with them
 
 
-RAM_BYTES = 128
-
-
 class RamTwin:
-    """Follows the first game of a vector environment. Each `info` is that environment's."""
+    """The console's RAM in the first game of a vector environment, which does not show it.
+
+    A second emulator with the same seed presses the same keys on the same frames. The agent still
+    sees the vector environment's frames, so a game is the same with this twin as without it.
+    Each `info` is the vector environment's.
+    """
 
     def __init__(
         self, settings: Settings, seed: int, max_frames: int, info: Mapping[str, Array]
@@ -157,7 +170,8 @@ class RamTwin:
         from ale_py import ALEInterface, LoggerMode, roms
 
         ALEInterface.setLoggerMode(LoggerMode.Error)
-        self._settings, self._max_frames = settings, max_frames
+        self._settings = settings
+        self._max_frames = max_frames
         self._console = ALEInterface()
         self._console.setFloat("repeat_action_probability", settings.sticky)
         self._console.setInt("random_seed", seed)
@@ -170,16 +184,19 @@ class RamTwin:
 
     def follow(self, step: Step, info: Mapping[str, Array]) -> None:
         """Take the same step, and refuse to go on if it did not end in the same way."""
-        console, score = self._console, 0
+        console = self._console
+        score = 0
         for _ in range(min(self._settings.frame_skip, self._frames_left)):
             score += console.act(self._keys[step.action[0]])
             self._frames_left -= 1
             if console.game_over():
                 break
-        if over := console.game_over() or not self._frames_left:
+        over = console.game_over() or not self._frames_left
+        if over:
             self._start_game(info)
         here = score, over, console.lives(), console.getEpisodeFrameNumber()
-        if here != (step.score[0], step.reset[0], info["lives"][0], _frame(info)):
+        there = step.score[0], step.reset[0], info["lives"][0], _frame(info)
+        if here != there:
             raise ValueError(
                 f"the RAM of {self._settings.env} cannot be read: a second emulator does not "
                 "stay in step with this version of ale-py's vector environment"

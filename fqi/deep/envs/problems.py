@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -45,8 +45,6 @@ class Problem:
     """
 
     make: Callable[..., Environments]
-    observation_space: spaces.Space[Any]
-    action_space: spaces.Space[Any]
     translation: Translation
     discount: float
     forbids: bool  # whether its environments give masks
@@ -54,6 +52,14 @@ class Problem:
     mdp: MDP | None = None
     oracle: Oracle | None = None
     legacy: bool = False
+
+    @property
+    def observation_space(self) -> spaces.Space[Any]:
+        return self.translation.observation_space
+
+    @property
+    def action_space(self) -> spaces.Space[Any]:
+        return self.translation.action_space
 
     @property
     def has_images(self) -> bool:
@@ -89,22 +95,25 @@ class Problem:
 
 
 def load_problem(settings: Settings, *, legacy: bool = False) -> Problem:
-    source = settings.env
-    if isinstance(source, str) and source.startswith(ATARI):
+    """Make what the `env` setting names: an Atari game, an MDP, or a Gymnasium environment."""
+    if isinstance(settings.env, str) and settings.env.startswith(ATARI):
         return sampled_problem(partial(AtariEnvironments, settings), settings, settings.frame_stack)
-    if isinstance(found := load_source(settings, legacy=legacy), MDP):
+    if legacy:
+        settings = replace(settings, env=as_version_1_read(settings.env))
+    found = load_source(settings)
+    if isinstance(found, MDP):
         return _tabular(found)
     maker = partial(make_env, found, horizon=settings.horizon)
     with reading(found.name):
-        make = partial(GymEnvironments, maker, settings.horizon, legacy=legacy)
+        make = partial(GymEnvironments, maker, settings.horizon, keep_text=legacy)
         return sampled_problem(make, settings)
 
 
-def load_source(settings: Settings, *, legacy: bool = False) -> MDP | Part:
+def load_source(settings: Settings) -> MDP | Part:
     """The MDP, or else what `make_env` takes. Whatever follows its own table `P` is an MDP."""
     source = settings.env
     if isinstance(source, MDP) or is_data_file(source):
-        return _mdp(as_version_1_read(source) if legacy else source, settings)
+        return _mdp(source, settings)
     if isinstance(source, gymnasium.Env):
         raise ValueError("env must be a function that makes an environment, as several are needed")
     if isinstance(source, str) and source.strip() in gymnasium.registry:
@@ -125,22 +134,32 @@ def load_source(settings: Settings, *, legacy: bool = False) -> MDP | Part:
 
 
 def make_env(part: Part, render: bool, horizon: int | None = None) -> Any:
-    if (env_id := gym_id(part)) is None:
+    env_id = gym_id(part)
+    if env_id is None:
         return part.call()
-    options = {"render_mode": "rgb_array" if render else None, "max_episode_steps": horizon}
+    options = dict(part.arguments)
+    if render:
+        options["render_mode"] = "rgb_array"
+    if horizon:
+        options["max_episode_steps"] = horizon
     with reading(part.name):
-        return make_gym(env_id, {**part.arguments, **{k: x for k, x in options.items() if x}})
+        return make_gym(env_id, options)
 
 
 def sampled_problem(
     make: Callable[..., Any], settings: Settings, stack: int | None = None
 ) -> Problem:
+    """The problem of environments that can only be played, as their MDP is not known."""
     if settings.features != "own":
         raise ValueError(f"features are for tabular MDPs, and {settings.env} is not one")
-    discount = DEFAULT_DISCOUNT if settings.discount is None else settings.discount
     with closing(make(1, 0)) as envs:
-        own, forbids = envs.translation, envs.allowed is not None
-    return Problem(make, own.observation_space, own.action_space, own, discount, forbids, stack)
+        return Problem(
+            make=make,
+            translation=envs.translation,
+            discount=DEFAULT_DISCOUNT if settings.discount is None else settings.discount,
+            forbids=envs.allowed is not None,
+            stack=stack,
+        )
 
 
 def _mdp(source: Any, settings: Settings) -> MDP:
@@ -149,13 +168,10 @@ def _mdp(source: Any, settings: Settings) -> MDP:
 
 def _tabular(mdp: MDP) -> Problem:
     env = MDPEnv(mdp)
-    own = Translation(env.observation_space, env.action_space)
     return Problem(
-        partial(GymEnvironments, partial(_mdp_env, mdp), mdp.horizon),
-        own.observation_space,
-        own.action_space,
-        own,
-        mdp.discount,
+        make=partial(GymEnvironments, partial(_mdp_env, mdp), mdp.horizon),
+        translation=Translation(env.observation_space, env.action_space),
+        discount=mdp.discount,
         forbids=env.forbids_actions,
         mdp=mdp,
         oracle=Oracle(mdp, ent_wt=0),
