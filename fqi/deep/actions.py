@@ -56,7 +56,7 @@ def joined_allowed(steps: Sequence[Step]) -> Flags | None:
 
 
 def or_first_allowed(actions: Array, allowed: Flags | None) -> Array:
-    """What a `legacy` agent means by a forbidden action."""
+    """What an agent from a checkpoint of version 1 means by a forbidden action."""
     if allowed is None:
         return actions
     is_allowed = allowed[np.arange(len(actions)), actions]

@@ -218,11 +218,11 @@ def choose_actions(
     agent: Agent, problem: Problem, observations: Array, allowed: Flags | None, *, greedy: bool
 ) -> Array:
     """The agent's actions, checked. None of them is forbidden."""
-    answer = call_act(agent, observations, None if problem.legacy else allowed, greedy=greedy)
+    answer = call_act(agent, observations, None if problem.version_1 else allowed, greedy=greedy)
     actions = _checked_actions(answer, problem.action_space, len(observations))
     if allowed is None:
         return actions
-    if problem.legacy:
+    if problem.version_1:
         return or_first_allowed(actions, allowed)
     forbidden = ~allowed[np.arange(len(actions)), actions]
     if forbidden.any():

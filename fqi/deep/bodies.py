@@ -88,7 +88,7 @@ def make_row_body(arch: Arch, problem: Problem, size: int) -> tuple[nn.Module, i
     """The same for rows of floats that an agent puts together, such as a state and an action."""
     rows = spaces.Box(-np.inf, np.inf, (size,))
     as_they_are = Translation(rows, problem.action_space)
-    problem = replace(problem, observation_space=rows, translation=as_they_are)
+    problem = replace(problem, translation=as_they_are)
     return make_body(arch, problem, nn.Linear)
 
 

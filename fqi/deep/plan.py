@@ -106,7 +106,7 @@ def default_values(agent: Part, *, small: bool) -> dict[str, Any]:
 
 
 def make_plan(
-    wanted: object, given: Mapping[str, Any], cache: Cache | None = None, *, legacy: bool = False
+    wanted: object, given: Mapping[str, Any], cache: Cache | None = None, *, version_1: bool = False
 ) -> Plan:
     """Resolve an agent's name and settings. Plans that share a `cache` load each thing once."""
     cache = {} if cache is None else cache
@@ -117,7 +117,7 @@ def make_plan(
         raise unknown_name("setting", unknown[0], defaults)
     if game := atari_settings((defaults | given)["env"]):
         given = game | given | {"env": game["env"]}
-    if not _problem(agent, defaults | given, cache, legacy).has_images:
+    if not _problem(agent, defaults | given, cache, version_1).has_images:
         defaults = default_values(agent, small=True)
 
     settings = reset_idle(settings_class(agent)(**defaults | given), defaults)
@@ -129,9 +129,9 @@ def make_plan(
             if key not in cache:
                 cache[key] = resolve(values[name])
             inputs[name] = cache[key]
-    problem = _problem(agent, values, cache, legacy)
-    if legacy:
-        problem = dataclasses.replace(problem, legacy=True)
+    problem = _problem(agent, values, cache, version_1)
+    if version_1:
+        problem = dataclasses.replace(problem, version_1=True)
     else:
         check_sizes(values, problem, is_builtin=agent.is_builtin)
     return Plan(agent, values, defaults, problem, resolve_arch(values["arch"]), inputs)
@@ -152,14 +152,14 @@ def _take_settings(agent: Part, given: Mapping[str, Any]) -> tuple[Part, dict[st
     return agent, settings | dict(given)
 
 
-def _problem(agent: Part, values: Mapping[str, Any], cache: Cache, legacy: bool) -> Problem:
+def _problem(agent: Part, values: Mapping[str, Any], cache: Cache, version_1: bool) -> Problem:
     if getattr(agent.load(), "goal_conditioned", False):
         own: Any = settings_class(agent)(**values)
         return load_goal_problem(own, getattr(own, "goal_threshold", GOAL_THRESHOLD))
     settings = Settings(**{name: values[name] for name in _SHARED})
     key = tuple(_hashable(getattr(settings, name)) for name in PROBLEM_SETTINGS)
     if key not in cache:
-        cache[key] = problem = load_problem(settings, legacy=legacy)
+        cache[key] = problem = load_problem(settings, version_1=version_1)
         prefix = f"{settings.env}: " if isinstance(settings.env, str) else ""
         for caveat in problem.oracle.caveats if problem.oracle else ():
             warnings.warn(prefix + caveat, stacklevel=4)

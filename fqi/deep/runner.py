@@ -19,7 +19,7 @@ import numpy as np
 import torch
 
 from fqi.deep.agent import Agent, Context, RunState, built_agent, call_act, choose_actions
-from fqi.deep.checkpoints import Keeper, is_finite, pack, unpack, write_agent
+from fqi.deep.checkpoints import Checkpointer, is_finite, pack, unpack, write_agent
 from fqi.deep.evaluation import exact_columns, mean_score
 from fqi.deep.plan import Plan, make_plan
 from fqi.deep.trained import Trained
@@ -99,17 +99,19 @@ def train(
     on_row: Callable[[Row], None],
     *,
     cores: int,
-    keeper: Keeper | None = None,
+    checkpointer: Checkpointer | None = None,
 ) -> Result:
-    """Run to the end, from the keeper's checkpoint if it has one. Only images use several cores."""
-    saved = keeper.saved if keeper else None
+    """Run to the end, resuming if there is a checkpoint for that. Only images use several cores."""
+    saved = checkpointer.saved if checkpointer else None
     threads = cores if plan.problem.has_images else 1
     device = checked_device(plan.device)
     state = RunState(env_steps=saved["env_steps"] if saved else 0, folder=logger.snapshot_dir)
 
     with using_threads(threads), built_agent(plan, device, state) as (agent, ctx):
         check_memory(state.reserved_bytes)
-        monitor = Monitor(plan, agent, state, logger=logger, keeper=keeper, on_row=on_row)
+        monitor = Monitor(
+            plan, agent, state, logger=logger, checkpointer=checkpointer, on_row=on_row
+        )
         if saved:
             monitor.resume(saved)
         else:
@@ -195,13 +197,13 @@ class Monitor:
         state: RunState,
         *,
         logger: Logger,
-        keeper: Keeper | None,
+        checkpointer: Checkpointer | None,
         on_row: Callable[[Row], None],
     ) -> None:
         self.rows: list[Row] = []
         self.status: str | None = None
         self._plan, self._agent, self._state = plan, agent, state
-        self._logger, self._keeper, self._on_row = logger, keeper, on_row
+        self._logger, self._checkpointer, self._on_row = logger, checkpointer, on_row
         self._own_scores = getattr(agent, "own_scores", None)
         self._own_files = getattr(agent, "own_files", None)
         self._settings = plan.settings
@@ -267,11 +269,11 @@ class Monitor:
     def _save_agent(self) -> None:
         if self._own_files and self._state.folder:
             self._own_files(self._state.folder)
-        if self._keeper:
-            self._keeper.keep(self._agent, self._state.env_steps)
+        if self._checkpointer:
+            self._checkpointer.save_periodic(self._agent, self._state.env_steps)
 
     def _save_run(self) -> None:
-        if not self._keeper:
+        if not self._checkpointer:
             return
         runner = {
             "tracker": self._tracker.get_state(),
@@ -280,9 +282,9 @@ class Monitor:
             "status": self.status,
         }
         if self.status:
-            self._keeper.keep_ending(self._state.env_steps, runner)
+            self._checkpointer.save_ending(self._state.env_steps, runner)
         else:
-            self._keeper.keep_for_resuming(self._agent, self._state, runner)
+            self._checkpointer.save_for_resuming(self._agent, self._state, runner)
 
     def _log(self, *, evaluate: bool) -> None:
         env_steps = self._state.env_steps
@@ -302,12 +304,12 @@ class Monitor:
         if taken:
             raise ValueError(f"the log already has a column {taken[0]!r}; choose another name")
         self._write(row | recorded)
-        if self._keeper and self.status != "diverged":
+        if self._checkpointer and self.status != "diverged":
             if self._own_scores:
                 score, settled = row.get("returns_eval", math.nan), True
             else:
                 score, settled = row["returns"], self._tracker.is_full
-            self._keeper.keep_if_best(self._agent, env_steps, float(score), settled=settled)
+            self._checkpointer.save_if_best(self._agent, env_steps, float(score), settled=settled)
         self._start_clock()
 
     def _recorded_means(self) -> dict[str, float]:

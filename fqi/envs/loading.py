@@ -80,7 +80,7 @@ def as_version_1_read(source: Source) -> Source:
     if (file := _data_file(source)) is None:
         return source
     with reading(file.path):
-        return _read(file, None, None, legacy=True)
+        return _read(file, None, None, version_1=True)
 
 
 def file_digest(source: Source) -> str | None:
@@ -127,20 +127,20 @@ def _data_file(source: Source) -> DataFile | None:
 
 
 def _read(
-    file: DataFile, discount: float | None, horizon: int | None, *, legacy: bool = False
+    file: DataFile, discount: float | None, horizon: int | None, *, version_1: bool = False
 ) -> MDP:
     suffix = file.path.suffix.lower()
     if suffix == ".npz":
         if file.arguments:
             raise ValueError("only a map or a table takes arguments")
-        return read_npz(file.path, discount, horizon, legacy=legacy)
+        return read_npz(file.path, discount, horizon, version_1=version_1)
     if suffix == ".map" or (suffix == ".txt" and _is_map(file)):
         if unknown := sorted(file.arguments.keys() - {"noise"}):
             raise unknown_name("argument", unknown[0], ["noise"])
         return read_map(file.path, **file.arguments)
     from fqi.envs.table_mdp import read_table_mdp  # which loads Arrow
 
-    return read_table_mdp(file.path, file.columns(), legacy=legacy)
+    return read_table_mdp(file.path, file.columns(), version_1=version_1)
 
 
 def _is_map(file: DataFile) -> bool:

@@ -63,15 +63,15 @@ class Numbering:
         return label(self.names, index)
 
 
-def read_table_mdp(path: Path, chosen: Chosen, *, legacy: bool = False) -> MDP:
+def read_table_mdp(path: Path, chosen: Chosen, *, version_1: bool = False) -> MDP:
     """Load a table. A pair without rows is forbidden, and a state without rows ends the episode.
 
-    With `legacy`, a table that is merely doubtful loads, as it did for a checkpoint of version 1.
+    With `version_1`, a table that is merely doubtful loads, as it did for such a checkpoint.
     """
-    return MDP(**_listed(read_table(path, TABLE_COLUMNS, ENDS, chosen), chosen, legacy))
+    return MDP(**_listed(read_table(path, TABLE_COLUMNS, ENDS, chosen), chosen, version_1))
 
 
-def _listed(rows: Rows, chosen: Chosen, legacy: bool) -> dict[str, Any]:
+def _listed(rows: Rows, chosen: Chosen, version_1: bool) -> dict[str, Any]:
     """The arguments of the MDP."""
     flags = [rows.flags(column) for column in ENDS if column in rows.columns]
     done = np.any(flags, axis=0) if flags else np.zeros(len(rows.columns["state"]), dtype=bool)
@@ -107,7 +107,7 @@ def _listed(rows: Rows, chosen: Chosen, legacy: bool) -> dict[str, Any]:
     allowed = allowed_pairs(listed, reward, (states.count, actions.count))
     has_rows = np.zeros(states.count + 1, dtype=bool)  # the last entry is END's
     has_rows[state] = True
-    if legacy:
+    if version_1:
         listed = listed._replace(prob=loosely_rescaled(prob, pair))
     else:
         if "done" not in chosen:

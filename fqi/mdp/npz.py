@@ -23,12 +23,16 @@ _EXTRA_HORIZONS = 10  # how long values get to settle, before time is taken to m
 
 
 def read_npz(
-    path: Path, discount: float | None = None, horizon: int | None = None, *, legacy: bool = False
+    path: Path,
+    discount: float | None = None,
+    horizon: int | None = None,
+    *,
+    version_1: bool = False,
 ) -> MDP:
     """Load an MDP. An array called `transitions` marks BRIDGE's format.
 
-    Only that needs the `discount` and `horizon` that the user asked for. With `legacy`, it has the
-    file's states and the usual defaults, as it had for a checkpoint of version 1.
+    Only that needs the `discount` and `horizon` that the user asked for. With `version_1`, it has
+    the file's states and the usual defaults, as it had for a checkpoint of version 1.
     """
     with open_archive(path) as archive:
         is_bridge = "transitions" in archive.names and "prob" not in archive.names
@@ -36,7 +40,7 @@ def read_npz(
         stated = arrays.pop("format_version", 1)
         is_version_1 = stated == 1 and (is_bridge or arrays["reward"].ndim != 1)
         _check_unknown(archive.names, arrays, is_version_1)
-    if is_bridge and legacy:
+    if is_bridge and version_1:
         return _deterministic(arrays.pop("transitions"), arrays.pop("rewards"), **arrays)
     if is_bridge:
         if discount is not None:

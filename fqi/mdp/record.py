@@ -398,6 +398,11 @@ def transition_matrix(mdp: MDP) -> Any:
     return sparse.csr_array((rows.prob, rows.successor, rows.row_start), shape=shape)
 
 
+def is_stated(mdp: MDP, name: str) -> bool:
+    """Whether someone chose its "discount" or its "horizon", which is otherwise a default."""
+    return name in mdp._stated
+
+
 def frozen(array: NDArray[Any]) -> NDArray[Any]:
     """A read-only, C-ordered array. A view is copied, since its base could still change."""
     owner: NDArray[Any] = np.require(array, requirements=["C", "OWNDATA"])

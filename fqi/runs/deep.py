@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
-from fqi.deep.checkpoints import RESUME_FILE, Keeper
+from fqi.deep.checkpoints import RESUME_FILE, Checkpointer
 from fqi.deep.plan import Plan, make_plan
 from fqi.deep.runner import check_memory, train, try_agent
 from fqi.deep.settings import ATARI
@@ -88,11 +88,11 @@ class DeepTask:
     def run(self, folder: Path, on_row: Callable[[Row], None], *, rerun: bool, cores: int) -> str:
         if rerun:
             (folder / RESUME_FILE).unlink(missing_ok=True)
-        keeper = Keeper(folder, self.plan)
+        checkpointer = Checkpointer(folder, self.plan)
         for name in (PROGRESS_FILE, DEBUG_FILE, EVENTS_FILE):  # the checkpoint has their rows
             (folder / name).unlink(missing_ok=True)
         logger = Logger(folder, tensorboard=self.tensorboard)
-        return train(self.plan, logger, on_row, cores=cores, keeper=keeper).status
+        return train(self.plan, logger, on_row, cores=cores, checkpointer=checkpointer).status
 
 
 def _plan_run(

@@ -22,6 +22,7 @@ from fqi.envs.grids import grid_shape
 from fqi.files import reading
 from fqi.gym import MDPEnv
 from fqi.mdp import MDP
+from fqi.mdp.record import is_stated
 
 DEFAULT_HORIZON = 50
 
@@ -81,7 +82,7 @@ def load_goal_problem(settings: Settings, threshold: float) -> GoalProblem:
         if isinstance(found, MDP):
             if found.grid_shape is None:
                 raise ValueError(f"{_NEEDS}, and this MDP is not a grid")
-            horizon = int(found._stated.get("horizon", DEFAULT_HORIZON))
+            horizon = found.horizon if is_stated(found, "horizon") else DEFAULT_HORIZON
             mdp = found.replace(horizon=horizon)
             inner: Maker = partial(GridGoals, mdp)
             describe = partial(describe_cells, mdp, one_hot=settings.features != "own")

@@ -40,8 +40,8 @@ class Problem:
     """`make(count, seed, threads=1, render=False)` starts environments. All of it pickles.
 
     `stack` is the number of frames in an Atari observation, which replay stores one by one.
-    `legacy` is for an agent from a checkpoint of version 1. It learned with every byte divided by
-    255, and with the first allowed action in the place of a forbidden one.
+    `version_1` is for an agent from a checkpoint of that version. It learned with every byte
+    divided by 255, and with the first allowed action in the place of a forbidden one.
     """
 
     make: Callable[..., Environments]
@@ -51,7 +51,7 @@ class Problem:
     stack: int | None = None
     mdp: MDP | None = None
     oracle: Oracle | None = None
-    legacy: bool = False
+    version_1: bool = False
 
     @property
     def observation_space(self) -> spaces.Space[Any]:
@@ -77,7 +77,7 @@ class Problem:
     def byte_ranges(self) -> tuple[Array, Array]:
         """`low` and `width` in an observation's shape: (x - low) / width puts bytes in [0, 1]."""
         shape = self.observation_space.shape or ()
-        if self.legacy:
+        if self.version_1:
             top = 255 if self.observation_space.dtype == np.uint8 else 1
             return np.zeros(shape, np.uint8), np.full(shape, top, np.uint8)
         low, width = self.translation.byte_ranges()
@@ -94,18 +94,21 @@ class Problem:
         return AllowedByObservation(self.mdp)
 
 
-def load_problem(settings: Settings, *, legacy: bool = False) -> Problem:
-    """Make what the `env` setting names: an Atari game, an MDP, or a Gymnasium environment."""
+def load_problem(settings: Settings, *, version_1: bool = False) -> Problem:
+    """Make what the `env` setting names: an Atari game, an MDP, or a Gymnasium environment.
+
+    With `version_1`, files are read and text is observed as for a checkpoint of that version.
+    """
     if isinstance(settings.env, str) and settings.env.startswith(ATARI):
         return sampled_problem(partial(AtariEnvironments, settings), settings, settings.frame_stack)
-    if legacy:
+    if version_1:
         settings = replace(settings, env=as_version_1_read(settings.env))
     found = load_source(settings)
     if isinstance(found, MDP):
         return _tabular(found)
     maker = partial(make_env, found, horizon=settings.horizon)
     with reading(found.name):
-        make = partial(GymEnvironments, maker, settings.horizon, keep_text=legacy)
+        make = partial(GymEnvironments, maker, settings.horizon, keep_text=version_1)
         return sampled_problem(make, settings)
 
 

@@ -74,7 +74,7 @@ class Actor:
         return self.masked(logits, allowed)
 
     def masked(self, logits: Tensor, allowed: Flags | None) -> Tensor:
-        return logits if self.problem.legacy else among(logits, allowed)
+        return logits if self.problem.version_1 else among(logits, allowed)
 
     @contextmanager
     def working(self) -> Iterator[np.random.Generator]:
