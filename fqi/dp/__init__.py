@@ -7,6 +7,10 @@
 
 Only allowed actions count. What a given Q holds at a forbidden pair is ignored, and a returned
 Q holds -inf there.
+
+operators.py has what takes a fixed number of steps, and solver.py has `solve`. The other files
+serve that: bounds.py says when it is done, and direct.py takes over where sweeps are too slow, with
+the MDP in the form of choices.py and the linear solves of chains.py.
 """
 
 from fqi.dp.operators import (

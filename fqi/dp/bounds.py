@@ -1,5 +1,6 @@
-"""How far Q = r + γPV can be from the solution Q*, whichever way V was found.
+"""When a solve is done: its tolerance, its budget of iterations, and the bound on its error.
 
+The bound says how far Q = r + γPV can be from the solution Q*, whichever way V was found.
 T contracts by c = γ·(the largest sum of a row of P). If the computed TV is within ε of the true
 one, and within δ of V, then
 
@@ -7,8 +8,6 @@ one, and within δ of V, then
 
 Every allowance for rounding is the worst case, in which each operation errs by the unit roundoff
 in the same direction.
-
-The count of a solve's iterations, and a line on standard error if it keeps its user waiting.
 """
 
 import math
@@ -31,8 +30,10 @@ TIE = 1e-12  # the relative gap within which the kernels let actions share
 _ROUNDOFF = 2.0**-53
 UNDERFLOW = 1e-290  # covers flushed denormals, and an α too small to divide by
 
+PATIENCE_SECONDS = 2.0
 
-class Found(NamedTuple):
+
+class Estimate(NamedTuple):
     """What one method arrived at."""
 
     q: Table
@@ -53,6 +54,7 @@ class Tolerance:
         self._mdp, self._ent_wt, self._tol = mdp, ent_wt, tol
 
     def aim(self, size: float) -> float:
+        """The error to aim at, for values of this size."""
         if self._tol is not None:
             return self._tol
         if size >= 1:
@@ -60,20 +62,22 @@ class Tolerance:
         return DEFAULT_TOL * min(1, max(size, self._least_reward))
 
     def is_met(self, size: float, value_error: float, error_bound: float) -> bool:
-        return (value_error if self._tol is None else error_bound) <= self.aim(size)
+        error = value_error if self._tol is None else error_bound
+        return error <= self.aim(size)
 
-    def accepts(self, found: Found, *, cut_short: bool) -> bool:
-        size = float(np.abs(found.v).max())
-        if self.is_met(size, found.value_error, found.error_bound):
+    def accepts(self, estimate: Estimate, *, cut_short: bool) -> bool:
+        """Whether a result will do. One that was `cut_short` cannot blame rounding."""
+        size = float(np.abs(estimate.v).max())
+        if self.is_met(size, estimate.value_error, estimate.error_bound):
             return True
-        return self._tol is None and not cut_short and found.value_error <= DEFAULT_TOL * size
+        return self._tol is None and not cut_short and estimate.value_error <= DEFAULT_TOL * size
 
-    def suits_every_state(self, found: Found) -> bool:
+    def suits_every_state(self, estimate: Estimate) -> bool:
         """Whether the error is small beside the least values too, and not only the largest."""
-        if self._tol is not None or found.value_error <= DEFAULT_TOL:
+        if self._tol is not None or estimate.value_error <= DEFAULT_TOL:
             return True
-        least = max(float(np.abs(found.v).min()), self._least_reward)
-        return found.value_error <= DEFAULT_TOL * least
+        least = max(float(np.abs(estimate.v).min()), self._least_reward)
+        return estimate.value_error <= DEFAULT_TOL * least
 
     @cached_property
     def _least_reward(self) -> float:
@@ -81,6 +85,39 @@ class Tolerance:
         sizes = np.abs(np.append(self._mdp.rewards, self._ent_wt))
         sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
         return max(float(sizes.min()), 1e20 * UNDERFLOW) if sizes.size else 1
+
+
+class Progress:
+    """The count of a solve's iterations, and a line on standard error if it takes long.
+
+    It is silent at first, so that a quick solve prints nothing and does not import tqdm.
+    """
+
+    def __init__(self, most: int, *, shown: bool) -> None:
+        self.iterations = 0
+        self._most = most
+        self._shown = shown
+        self._start = time.monotonic()
+        self._line: Any = None
+
+    @property
+    def left(self) -> int:
+        return self._most - self.iterations
+
+    def count(self, iterations: int, measure: str, value: float) -> None:
+        self.iterations += iterations
+        waited = time.monotonic() - self._start
+        if not self._shown or waited < PATIENCE_SECONDS:
+            return
+        text = f"{self.iterations:,} iterations, {measure} {value:.1e}, {waited:.0f} s"
+        if self._line is None:
+            self._line = progress_bar(text, "solving: {desc}")
+        self._line.set_description_str(text, refresh=False)
+        self._line.update()
+
+    def close(self) -> None:
+        if self._line is not None:
+            self._line.close()
 
 
 @dataclass(frozen=True)
@@ -107,9 +144,11 @@ class Bounds:
         self._terms = mdp._dynamics.longest_row
         excess = max(0, mdp._dynamics.heaviest_row - 1) + (self._terms + 1) * _ROUNDOFF
         gap = (1 - mdp.discount) - mdp.discount * excess
-        self.exist = gap > (1 - mdp.discount) / 2 > 0
+        self.contracts = gap > (1 - mdp.discount) / 2 > 0
         # c / (1 - c). The last factor covers the rounding in this class's own formulas.
-        self.gain = mdp.discount * (1 + excess) / gap * (1 + 1e-14) if self.exist else math.inf
+        self.gain = math.inf
+        if self.contracts:
+            self.gain = mdp.discount * (1 + excess) / gap * (1 + 1e-14)
         # A policy's mean rounds in its sum, and in the shares, which were scaled to sum to 1.
         self._mean_terms, self._mean_reward = 0, 0.0
         if policy is not None:
@@ -125,8 +164,8 @@ class Bounds:
 
     def noise(self, backup: Backup, reward_size: float) -> float:
         """ε. Only actions near the best bear on a max, so a huge penalty does not add to it."""
-        paid = min(reward_size, self._mean_reward + 2 * self._base)
-        in_sums = (self._terms + 8) * backup.size + self._mean_terms * (paid + backup.size)
+        rewards = min(reward_size, self._mean_reward + 2 * self._base)
+        in_sums = (self._terms + 8) * backup.size + self._mean_terms * (rewards + backup.size)
         in_rewards = (self._terms + 4) * _core.dp.RECENTRING_ROUNDOFF * self._base
         return _ROUNDOFF * in_sums + self._softening + in_rewards + UNDERFLOW
 
@@ -138,34 +177,3 @@ class Bounds:
     def of_q(self, backup: Backup, reward_size: float) -> float:
         """A bound on max|Q - Q*|."""
         return self.of_values(backup, reward_size) + 4 * _ROUNDOFF * reward_size
-
-
-PATIENCE_SECONDS = 2.0
-
-
-class Progress:
-    """Silent at first, so that a quick solve prints nothing and does not import tqdm."""
-
-    def __init__(self, most: int, *, shown: bool) -> None:
-        self.iterations, self._most = 0, most
-        self._shown, self._start = shown, time.monotonic()
-        self._line: Any = None
-
-    @property
-    def left(self) -> int:
-        return self._most - self.iterations
-
-    def count(self, iterations: int, measure: str, value: float) -> None:
-        self.iterations += iterations
-        waited = time.monotonic() - self._start
-        if not self._shown or waited < PATIENCE_SECONDS:
-            return
-        text = f"{self.iterations:,} iterations, {measure} {value:.1e}, {waited:.0f} s"
-        if self._line is None:
-            self._line = progress_bar(text, "solving: {desc}")
-        self._line.set_description_str(text, refresh=False)
-        self._line.update()
-
-    def close(self) -> None:
-        if self._line is not None:
-            self._line.close()

@@ -47,6 +47,28 @@ class Chain:
         matrix = sparse.eye_array(choices.num_states, format="csr") - jumps
         self._solve = _solver(matrix)
 
+    def mean(self, numbers: NDArray[Any]) -> NDArray[Any]:
+        """From (K,) to (N,)."""
+        return self._choices.total(self._shares * numbers)
+
+    def values(self, reward: Wide) -> tuple[Wide, Wide]:
+        """V for a `reward` per pair, by iterative refinement, and the last step that it took."""
+        choices = self._choices.with_rewards(reward)
+        error = math.inf
+        v = self._correction(self.mean(reward))
+        size = float(np.abs(v).max())
+        if not math.isfinite(4 * size):
+            raise ValueError(OVERFLOW)
+        for _ in range(_MOST_REFINEMENTS):
+            step = self._correction(self.mean(choices.advantage(v).value))
+            v += step
+            before, error = error, float(np.abs(step).max())
+            if error <= 4 * WIDE_ROUNDOFF * size or error > before / 2:
+                break
+        if error > _USABLE_ERROR * size:
+            raise IllConditionedError
+        return v, step
+
     def _correction(self, residual: Wide) -> Wide:
         """Roughly the values, if each state paid its `residual`."""
         scaled = residual / self.leaving
@@ -60,29 +82,9 @@ class Chain:
             raise IllConditionedError
         return step
 
-    def mean(self, numbers: NDArray[Any]) -> NDArray[Any]:
-        """From (K,) to (N,)."""
-        return self._choices.total(self._shares * numbers)
-
-    def values(self, reward: Wide) -> tuple[Wide, Wide]:
-        """V for a `reward` per pair, by iterative refinement, and the last step that it took."""
-        paid, error = self._choices.paying(reward), math.inf
-        v = self._correction(self.mean(reward))
-        size = float(np.abs(v).max())
-        if not math.isfinite(4 * size):
-            raise ValueError(OVERFLOW)
-        for _ in range(_MOST_REFINEMENTS):
-            step = self._correction(self.mean(paid.advantage(v).value))
-            v += step
-            before, error = error, float(np.abs(step).max())
-            if error <= 4 * WIDE_ROUNDOFF * size or error > before / 2:
-                break
-        if error > _USABLE_ERROR * size:
-            raise IllConditionedError
-        return v, step
-
 
 def _solver(matrix: Any) -> Solver:
+    """A factorisation if the graph is narrow, and BiCGSTAB if it is wide."""
     size = matrix.shape[0]
     if size <= _ALWAYS_NARROW:
         return _factorise(matrix, "MMD_AT_PLUS_A")
@@ -166,12 +168,14 @@ def _bicgstab(apply: Solver, b: Doubles) -> Doubles:
     for _ in range(_KRYLOV_STEPS):
         moved = apply(direction)
         alpha = rho / dot(shadow, moved)
-        x, residual = x + alpha * direction, residual - alpha * moved
+        x = x + alpha * direction
+        residual = residual - alpha * moved
         if not dot(residual, residual) > enough:
             break
         turned = apply(residual)
         omega = dot(turned, residual) / dot(turned, turned)
-        x, residual = x + omega * residual, residual - omega * turned
+        x = x + omega * residual
+        residual = residual - omega * turned
         if not dot(residual, residual) > enough:
             break
         before, rho = rho, dot(shadow, residual)

@@ -7,8 +7,7 @@ A pair's advantage is written in differences,
 so self-loops drop out, and a tiny chance of leaving a state is never found by subtracting from 1.
 Values are `long double`.
 
-Where an episode can go on for ever, which is what makes γ = 1 hard.
-
+The functions at the end find where an episode can go on for ever, which is what makes γ = 1 hard.
 An end component (de Alfaro, 1997) is a set of pairs that a policy can circle among for ever,
 visiting each. With one that pays nothing, Bellman's equation has many solutions. With one that
 pays, it has none.
@@ -32,8 +31,12 @@ Mask = NDArray[np.bool_]
 
 WIDE_ROUNDOFF = float(np.finfo(np.longdouble).eps) / 2
 
+_LONGEST_EDGE = 1e6  # so that adding a short edge to a sum of long ones still changes it
+
 
 class Advantage(NamedTuple):
+    """r + γPV - V(s) of each pair."""
+
     value: Wide  # (K,)
     size: Doubles  # the sum of its terms' magnitudes
     noise: Doubles  # the most that rounding may have changed it
@@ -60,7 +63,8 @@ class Choices:
         the difference.
         """
         pairs = np.flatnonzero(mdp.allowed)
-        owner, moves = pairs // mdp.num_actions, transition_matrix(mdp)[pairs]
+        owner = pairs // mdp.num_actions
+        moves = transition_matrix(mdp)[pairs]
         discount = np.longdouble(mdp.discount)
         if by_row_sums:
             leak = 1 - discount * (moves @ np.ones(mdp.num_states, dtype=np.longdouble))
@@ -111,7 +115,8 @@ class Choices:
         """Sparse (N, N): each state's rows, weighted by `shares`, (K,)."""
         from scipy.sparse import csr_array
 
-        pairs, shape = np.arange(self.owner.size), (self.num_states, self.owner.size)
+        pairs = np.arange(self.owner.size)
+        shape = (self.num_states, self.owner.size)
         return csr_array((shares, pairs, self.first_pair), shape=shape) @ self.moves
 
     def total(self, numbers: NDArray[Any]) -> NDArray[Any]:
@@ -129,7 +134,8 @@ class Choices:
 
     def advantage(self, v: Wide) -> Advantage:
         """r + γPV - V(s) of each pair."""
-        drift, spread = np.empty(self.owner.size, np.longdouble), np.empty(self.owner.size)
+        drift = np.empty(self.owner.size, np.longdouble)
+        spread = np.empty(self.owner.size)
         _core.choices.drift(*self.rows, self.owner, v, drift, spread)
         here = v[self.owner]
         leaked = self.leak * here
@@ -138,7 +144,7 @@ class Choices:
         noise += self.leak_error * np.abs(here.astype(np.float64))
         return Advantage(self.reward + self.discount * drift - leaked, size, noise)
 
-    def paying(self, reward: NDArray[Any]) -> "Choices":
+    def with_rewards(self, reward: NDArray[Any]) -> "Choices":
         """The same pairs with other rewards."""
         return replace(self, reward=reward.astype(np.longdouble))
 
@@ -183,33 +189,25 @@ class Choices:
 
     def stopped(self, states: Mask) -> "Choices":
         """The pairs of these states end the episode instead, and pay nothing."""
-        stops, moves = states[self.owner], self.moves.copy()
+        stops = states[self.owner]
+        moves = self.moves.copy()
         moves.data[stops[self.entry_pair]] = 0
         moves.eliminate_zeros()
-        leak, reward = np.where(stops, 1, self.leak), np.where(stops, 0, self.reward)
+        leak = np.where(stops, 1, self.leak)
+        reward = np.where(stops, 0, self.reward)
         return replace(self, moves=moves, leak=leak, reward=reward)
 
 
-def _without_self_loops(moves: Any, owner: Indices) -> Any:
-    """Changes `moves` in place."""
-    moves.data[moves.indices == np.repeat(owner, np.diff(moves.indptr))] = 0
-    moves.eliminate_zeros()
-    return moves
-
-
-_LONGEST_EDGE = 1e6  # so that adding a short edge to a sum of long ones still changes it
-
-
 class EndlessError(Exception):
-    """A loop through `state` has no finite total. What it `does` is one of these."""
+    """A loop through `state` has no finite total. The `cause` is one of these."""
 
     PAYS = "pays for ever"
     COSTS = "costs for ever, and has no way out"
     SWINGS = "gains and loses for ever, so that its total has no limit"
     PAYS_ENTROPY = "earns the entropy bonus for ever"
 
-    def __init__(self, state: int, does: str) -> None:
-        self.state, self.does = int(state), does
+    def __init__(self, state: int, cause: str) -> None:
+        self.state, self.cause = int(state), cause
 
 
 def end_components(choices: Choices, among: Mask) -> tuple[Indices, Mask]:
@@ -275,7 +273,7 @@ def refuse_closed_class(choices: Choices, group: Indices, suspects: Mask) -> Non
     raise EndlessError(state, EndlessError.COSTS if rewards.max() <= 0 else EndlessError.SWINGS)
 
 
-def head_for(choices: Choices, exits: Any) -> Indices:
+def route_to(choices: Choices, exits: Any) -> Indices:
     """A pair for each state, on a quick way to an exit, or -1 where there is no way.
 
     `exits`, (K,), is the chance that each pair takes one. An edge is as long as the number of tries
@@ -285,7 +283,8 @@ def head_for(choices: Choices, exits: Any) -> Indices:
     from scipy import sparse
     from scipy.sparse import csgraph
 
-    size, exits = choices.num_states, exits.astype(np.float64)
+    size = choices.num_states
+    exits = exits.astype(np.float64)
     to_exit = sparse.csr_array(choices.total(exits)[:, None])
     backwards = sparse.hstack([choices.graph, to_exit], format="csr").T.tocsr()
     backwards.resize(size + 1, size + 1)
@@ -299,3 +298,10 @@ def head_for(choices: Choices, exits: Any) -> Indices:
     can_approach[pair[step < 0]] = True
     approach = exits * here - np.bincount(pair, choices.moves.data * step, minlength=here.size)
     return np.where(has_way, choices.best(np.where(can_approach, approach, -np.inf)), -1)
+
+
+def _without_self_loops(moves: Any, owner: Indices) -> Any:
+    """Changes `moves` in place."""
+    moves.data[moves.indices == np.repeat(owner, np.diff(moves.indptr))] = 0
+    moves.eliminate_zeros()
+    return moves
