@@ -32,16 +32,31 @@ class _Actions(spaces.Discrete):
         return super().sample(mask, *more, **named)
 
 
-class MDPEnv(gymnasium.Env[Any, int]):
-    """Samples episodes of an MDP, or of anything else that `load_mdp` takes.
+class MDPEnv(gymnasium.Env[Any, Any]):
+    """A Gymnasium environment that samples episodes of an MDP.
 
-    An `observation` is the "state" as a number, or its "features"; by default the features, unless
-    they are one-hot. A step pays the drawn outcome's reward, and the horizon truncates. An episode
-    that ends does so in the state of its last action.
+    A step pays the drawn outcome's reward, and the horizon truncates. An episode that ends does so
+    in the state of its last action. `info["action_mask"]` tells which actions are allowed, and
+    `action_space.sample()` draws one of them.
 
-    `info["action_mask"]` tells which actions are allowed, and `action_space.sample()` draws one of
-    them. A forbidden action raises a ValueError. For a learner that knows no masks, give
-    `forbidden_reward`: such an action then pays that, and leaves the state as it is.
+    Args:
+        source: An MDP, or anything else that `fqi.load_mdp` takes.
+        observation: "state" for the state as a number, or "features". The default is the features,
+            unless they are one-hot.
+        render_mode: "rgb_array" makes `render` draw the MDP, which must be a grid.
+        forbidden_reward: For a learner that knows no masks: a forbidden action pays this, and
+            leaves the state as it is. Without it, a forbidden action raises a ValueError.
+
+    Attributes:
+        mdp: The MDP.
+        forbids_actions: Whether some action raises a ValueError in some state.
+
+    Example:
+        >>> env = fqi.gym.MDPEnv("cliffwalk", observation="state")
+        >>> state, info = env.reset(seed=0)
+        >>> state, reward, terminated, truncated, info = env.step(1)
+        >>> state
+        1
     """
 
     metadata: dict[str, Any] = {  # noqa: RUF012
@@ -74,26 +89,44 @@ class MDPEnv(gymnasium.Env[Any, int]):
             "source": mdp,
             "observation": observation,
             "render_mode": render_mode,
+            "forbidden_reward": forbidden_reward,
         }
-        options["forbidden_reward"] = forbidden_reward
         self.spec = EnvSpec("fqi/mdp-v0", _ENTRY_POINT, kwargs=options)
         self._painter = Painter(mdp) if render_mode else None
         if mdp.grid_shape is None:
             self.metadata = self.metadata | {"render_modes": []}
         self._shows_features = observation == "features"
         self.observation_space = self._observation_space()
-        self.action_space = _Actions(mdp.num_actions)  # type: ignore[assignment]
+        self.action_space = self._actions = _Actions(mdp.num_actions)
         self._starts = np.cumsum(mdp.initial)
         self._state, self._steps_left = -1, 0
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
+        """Start an episode in a state drawn from the MDP's `initial`.
+
+        Args:
+            seed: Seeds the environment's random generator, if it is given.
+            options: Not used.
+
+        Returns:
+            The observation, and a dict with the "state" and its "action_mask".
+        """
         super().reset(seed=seed)
         self._state, self._steps_left = self._draw(self._starts), self.mdp.horizon
         return self._observation(), self._info()
 
     def step(self, action: int) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        """Take an action.
+
+        Args:
+            action: Its index.
+
+        Returns:
+            The observation, the reward, whether the episode ended, whether the horizon cut it
+            short, and a dict with the "state" and its "action_mask".
+        """
         mdp, rows = self.mdp, self.mdp._transitions
         if not self._steps_left:
             raise gymnasium.error.ResetNeeded("no episode is under way; call reset()")
@@ -105,7 +138,8 @@ class MDPEnv(gymnasium.Env[Any, int]):
         if not mdp.allowed.flat[pair]:
             return self._forbidden_step(pair)
         first, end = rows.row_start[pair : pair + 2]
-        outcome = first + self._draw(np.append(rows.prob[first:end], rows.end_prob[pair]).cumsum())
+        prob = np.append(rows.prob[first:end], rows.end_prob[pair])
+        outcome = first + self._draw(prob.cumsum())
         terminated = bool(outcome == end)
         successor = END if terminated else int(rows.successor[outcome])
         reward = float(mdp._draw_rewards(self._state, int(chosen), successor, self.np_random))
@@ -116,6 +150,11 @@ class MDPEnv(gymnasium.Env[Any, int]):
         return self._observation(), reward, terminated, truncated, self._info()
 
     def render(self) -> NDArray[np.uint8] | None:
+        """Draw the grid, with the agent in its state.
+
+        Returns:
+            An RGB image, (rows, columns, 3), or None without a `render_mode`.
+        """
         if self._state < 0:
             raise gymnasium.error.ResetNeeded("there is nothing to draw yet; call reset()")
         return self._painter.frame(self._state) if self._painter else None
@@ -153,7 +192,7 @@ class MDPEnv(gymnasium.Env[Any, int]):
     def _info(self) -> dict[str, Any]:
         mask = self.mdp.allowed[self._state].astype(np.int8)
         if self.forbids_actions:
-            self.action_space.mask = mask.copy()  # type: ignore[attr-defined]
+            self._actions.mask = mask.copy()
         return {"state": self._state, "action_mask": mask}
 
 

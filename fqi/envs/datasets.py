@@ -42,7 +42,7 @@ def read_dataset(source: str | os.PathLike[str], mdp: MDP) -> Samples:
         if file.path.suffix.lower() not in _SUFFIXES:
             raise ValueError(f"a data set must be {', '.join(TABLES)} or .npz")
         rows = read_table(file.path, _REQUIRED, _OPTIONAL, file.columns())
-        done = _ends(rows, "done" in file.arguments)
+        done = _ends(rows, done_is_chosen="done" in file.arguments)
         with ThreadPoolExecutor(1) as pool:  # the next states take as long as the rest
             found = pool.submit(_indices, rows, "next_state", mdp.state_names, mdp.num_states, done)
             state = _indices(rows, "state", mdp.state_names, mdp.num_states)
@@ -62,7 +62,7 @@ def read_dataset(source: str | os.PathLike[str], mdp: MDP) -> Samples:
     return samples
 
 
-def _ends(rows: "Rows", done_is_chosen: bool) -> "Mask":
+def _ends(rows: "Rows", *, done_is_chosen: bool) -> "Mask":
     """Where the episode really ended. Logs often set `done` at a time limit as well."""
     if "terminated" in rows.columns and not (done_is_chosen and "done" in rows.columns):
         return rows.flags("terminated")
@@ -108,7 +108,8 @@ def _indices(
     index = np.array(pc.index_in(texts, known).fill_null(_UNKNOWN), dtype=np.int64)
     is_rest = index == _UNKNOWN
     values, numbers = integers_in(texts.filter(is_rest)), integers_in(known)
-    if is_numbered := not np.isnan(numbers).all():
+    is_numbered = not np.isnan(numbers).all()
+    if is_numbered:
         positions = pc.index_in(values, pa.array(numbers, mask=np.isnan(numbers)))
         by_number = np.asarray(positions.fill_null(_UNKNOWN))
     else:

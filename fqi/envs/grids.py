@@ -1,14 +1,12 @@
-"""Gridworlds. The state of the cell in row y and column x is y * width + x.
+"""Gridworlds: their dynamics, the text maps that describe them, and their pictures.
 
-A gridworld from a text map.
-
-What a grid looks like, read off its transitions, so that a `grid_shape` is all it needs.
-
-The state of the cell in row y and column x is y * width + x.
+The state of the cell in row y and column x is y * width + x. A picture is read off the transitions,
+so any MDP with a `grid_shape` can be drawn.
 """
 
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +17,26 @@ from fqi.mdp import MDP
 from fqi.mdp.samples import Indices
 
 MOVES = {"stay": (0, 0), "up": (-1, 0), "down": (1, 0), "left": (0, -1), "right": (0, 1)}
+
+MAX_CELLS = 2_000_000
+
+_MAX_CHARACTERS = 5 * MAX_CELLS  # leaves room for line ends and trailing blanks
+_SAMPLED_CHARACTERS = 1000
+_REWARDS = {"R": 1, "2": 2, "3": 3, "4": 4, "L": -1}
+_NOT_A_CELL = re.compile(r"[^O. #SR234Losrl]")
+_LEGEND = "O, . or a space for floor, # wall, S start, R, 2, 3 or 4 reward, and L lava"
+_BLANKS = " \t\xa0\u200b\ufeff\x1a"
+
+WALL = (45, 45, 50)
+
+_FLOOR, _EXIT = (245, 245, 240), (150, 150, 155)
+_GAIN, _LOSS, _AGENT = (0, 158, 115), (213, 94, 0), (0, 70, 160)
+_FRAME_PIXELS, _LARGEST_CELL = 512, 48
+
+
+class _Row(NamedTuple):
+    line: int
+    text: str
 
 
 def gridworld(
@@ -38,13 +56,11 @@ def gridworld(
     y, x = np.indices(walls.shape)
     fenced = np.pad(walls, 1, constant_values=True)
     stuck = walls if traps is None else walls | traps
-    reached = np.stack(
-        [
-            np.where(stuck | fenced[y + dy + 1, x + dx + 1], cell, cell + dy * walls.shape[1] + dx)
-            for dy, dx in MOVES.values()
-        ],
-        axis=-1,
-    ).reshape(-1, len(MOVES))
+    width = walls.shape[1]
+    reached = np.empty((walls.size, len(MOVES)), dtype=np.int32)
+    for move, (dy, dx) in enumerate(MOVES.values()):
+        blocked = stuck | fenced[y + dy + 1, x + dx + 1]
+        reached[:, move] = np.where(blocked, cell, cell + dy * width + dx).ravel()
     slips = (1 - noise) * np.eye(len(MOVES)) + noise / len(MOVES)
     chosen, taken = np.nonzero(slips)
     return MDP(
@@ -59,16 +75,7 @@ def gridworld(
     )
 
 
-MAX_CELLS = 2_000_000
-
-_MAX_CHARACTERS = 5 * MAX_CELLS  # leaves room for line ends and trailing blanks
-_SAMPLED_CHARACTERS = 1000
-_REWARDS = {"R": 1, "2": 2, "3": 3, "4": 4, "L": -1}
-_NOT_A_CELL = re.compile(r"[^O. #SR234Losrl]")
-_LEGEND = "O, . or a space for floor, # wall, S start, R, 2, 3 or 4 reward, and L lava"
-_BLANKS = " \t\xa0\u200b\ufeff\x1a"
-
-_Row = tuple[int, str]  # its line, and its text
+# Text maps
 
 
 def read_map(path: Path, noise: float = 0.0) -> MDP:
@@ -89,7 +96,9 @@ def read_map(path: Path, noise: float = 0.0) -> MDP:
             "every second column is blank, but a space is floor; "
             "take out the spaces between the cells, or write . for floor"
         )
-    reward = np.select([cells == cell for cell in _REWARDS], [*map(float, _REWARDS.values())])
+    reward = np.zeros(cells.shape)
+    for letter, value in _REWARDS.items():
+        reward[cells == letter] = value
     return gridworld(cells == "#", reward, cells == "S", noise=noise, traps=cells == "L")
 
 
@@ -123,7 +132,7 @@ def _split(text: str) -> list[_Row]:
                     f"line {line}, column {column + unknown.start()}: "
                     f"{unknown[0]!r} is not a cell; a map has {_LEGEND}"
                 )
-            rows.append((line, row))
+            rows.append(_Row(line, row))
             column += len(row) + 1
     return rows
 
@@ -133,10 +142,11 @@ def _rectangle(rows: list[_Row]) -> list[str]:
 
     A blank row counts if spaces fill it, and it lies within the map or spaces are floor elsewhere.
     """
-    visible = [row.rstrip(_BLANKS) for _, row in rows]
+    visible = [row.text.rstrip(_BLANKS) for row in rows]
     if not (filled := [i for i, row in enumerate(visible) if row]):
         raise ValueError(f"it is empty; a map has {_LEGEND}")
-    width, widest = max((len(visible[i]), -rows[i][0]) for i in filled)
+    widest = max(filled, key=lambda i: len(visible[i]))
+    width = len(visible[widest])
     spaces_are_floor = any(" " in row for row in visible)
     kept = []
     for i, (line, row) in enumerate(rows):
@@ -146,8 +156,8 @@ def _rectangle(rows: list[_Row]) -> list[str]:
             kept.append(row[:width])
         elif visible[i] or (within and spaces_are_floor):
             raise ValueError(
-                f"line {line}: the row has {length} cells, but one on line {-widest} has {width}; "
-                "rows must be equally long"
+                f"line {line}: the row has {length} cells, but one on line {rows[widest].line} "
+                f"has {width}; rows must be equally long"
             )
     if len(kept) * width > MAX_CELLS:
         raise ValueError(f"the map has {len(kept) * width:,} cells; the limit is {MAX_CELLS:,}")
@@ -158,11 +168,33 @@ def _leading_spaces(text: str) -> int:
     return len(text) - len(text.lstrip(" "))
 
 
-WALL = (45, 45, 50)
+# Pictures
 
-_FLOOR, _EXIT = (245, 245, 240), (150, 150, 155)
-_GAIN, _LOSS, _AGENT = (0, 158, 115), (213, 94, 0), (0, 70, 160)
-_FRAME_PIXELS, _LARGEST_CELL = 512, 48
+
+class Painter:
+    """Frames of one grid: walls dark, exits grey, gains green, losses orange, the agent blue."""
+
+    def __init__(self, mdp: MDP) -> None:
+        height, self._width = grid_shape(mdp)
+        self._cell = int(np.clip(_FRAME_PIXELS // max(height, self._width), 1, _LARGEST_CELL))
+        walls = find_walls(mdp)
+        worth = _worth(mdp, walls)
+        exits = np.diff(mdp._transitions.row_start[:: mdp.num_actions]) == 0
+        exits |= ~mdp.reachable  # a step towards a cliff or a goal never arrives there
+        floor = np.where(exits[:, None], _EXIT, _FLOOR)
+        tint = np.where(worth[:, None] > 0, _GAIN, _LOSS)
+        colours = np.where(walls[:, None], WALL, floor + 0.8 * abs(worth[:, None]) * (tint - floor))
+        cells = colours.round().astype(np.uint8).reshape(height, self._width, 3)
+        self._background = cells.repeat(self._cell, axis=0).repeat(self._cell, axis=1)
+        y, x = np.indices((self._cell, self._cell)) - (self._cell - 1) / 2
+        self._disc = np.hypot(y, x) <= 0.36 * self._cell
+
+    def frame(self, state: int) -> NDArray[np.uint8]:
+        """An RGB image, (rows, columns, 3), with the agent in `state`."""
+        image = self._background.copy()
+        top, left = (self._cell * i for i in divmod(state, self._width))
+        image[top : top + self._cell, left : left + self._cell][self._disc] = _AGENT
+        return image
 
 
 def grid_shape(mdp: MDP) -> tuple[int, int]:
@@ -200,32 +232,6 @@ def find_directions(mdp: MDP) -> NDArray[np.float64]:
     clear = (np.abs(mean) > size / 2) & (size > size.max() / 10)
     directions: NDArray[np.float64] = np.sign(mean) * clear
     return directions
-
-
-class Painter:
-    """Frames of one grid: walls dark, exits grey, gains green, losses orange, the agent blue."""
-
-    def __init__(self, mdp: MDP) -> None:
-        height, self._width = grid_shape(mdp)
-        self._cell = int(np.clip(_FRAME_PIXELS // max(height, self._width), 1, _LARGEST_CELL))
-        walls = find_walls(mdp)
-        worth = _worth(mdp, walls)
-        exits = np.diff(mdp._transitions.row_start[:: mdp.num_actions]) == 0
-        exits |= ~mdp.reachable  # a step towards a cliff or a goal never arrives there
-        floor = np.where(exits[:, None], _EXIT, _FLOOR)
-        tint = np.where(worth[:, None] > 0, _GAIN, _LOSS)
-        colours = np.where(walls[:, None], WALL, floor + 0.8 * abs(worth[:, None]) * (tint - floor))
-        cells = colours.round().astype(np.uint8).reshape(height, self._width, 3)
-        self._background = cells.repeat(self._cell, axis=0).repeat(self._cell, axis=1)
-        y, x = np.indices((self._cell, self._cell)) - (self._cell - 1) / 2
-        self._disc = np.hypot(y, x) <= 0.36 * self._cell
-
-    def frame(self, state: int) -> NDArray[np.uint8]:
-        """An RGB image, (rows, columns, 3), with the agent in `state`."""
-        image = self._background.copy()
-        top, left = (self._cell * i for i in divmod(state, self._width))
-        image[top : top + self._cell, left : left + self._cell][self._disc] = _AGENT
-        return image
 
 
 def _worth(mdp: MDP, walls: NDArray[np.bool_]) -> NDArray[np.float64]:

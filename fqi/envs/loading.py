@@ -26,6 +26,45 @@ _GYM = "gym:"
 _SUFFIXES = (".npz", *TABLES, ".map")
 
 
+def load_mdp(
+    source: Source,
+    discount: float | None = None,
+    horizon: int | None = None,
+    *,
+    features: str | Callable[[MDP], Any] = "own",
+) -> MDP:
+    """Load an MDP from the suite, a file, Gymnasium or a function.
+
+    Args:
+        source: A name from the suite, a file, "gym:FrozenLake-v1", a function that makes an MDP
+            (or its name, "my.py:make"), or an MDP. A file is a table of transitions (.csv, .tsv,
+            .parquet), a map (.map), either of those as .txt, or a .npz. A table may name its
+            columns, as in "model.csv(next_state='after')".
+        discount: Takes the place of the source's own. If neither states one, it is 0.95.
+        horizon: Takes the place of the source's own. If neither states one, it is 100.
+        features: What a network sees of a state: "own", "onehot", "random", "smooth", or a function
+            from the MDP to an (S, D) array.
+
+    Returns:
+        The MDP.
+
+    Example:
+        >>> fqi.load_mdp("cliffwalk", discount=0.9)
+        MDP(26 states, 2 actions, discount=0.9, horizon=50)
+    """
+    chosen = FEATURES.resolve(features)
+    if isinstance(source, MDP):
+        mdp = source
+    elif file := _data_file(source):
+        with reading(file.path):
+            mdp = _read(file, discount, horizon)
+    elif _looks_like_gym_id(source):
+        raise ValueError(f"unknown env {source!r}; for Gymnasium's, write 'gym:{source}'")
+    else:
+        mdp = _make(ENVIRONMENTS.resolve(source))
+    return with_features(mdp.replace(discount=discount, horizon=horizon), chosen)
+
+
 @dataclass(frozen=True)
 class DataFile:
     """A file, and the arguments that followed its name: maze.txt(noise=0.1)."""
@@ -44,35 +83,54 @@ class DataFile:
         return self.arguments
 
 
-def load_mdp(
-    source: Source,
-    discount: float | None = None,
-    horizon: int | None = None,
-    *,
-    features: str | Callable[[MDP], Any] = "own",
-) -> MDP:
-    """Load a suite name, a file, "gym:FrozenLake-v1", or what a function makes ("my.py:make").
+def named_file(source: object, suffixes: Collection[str]) -> DataFile | None:
+    """The file that `source` names. It may be of a kind that cannot be read, such as table.xlsx."""
+    if not isinstance(source, str | os.PathLike):
+        return None
+    any_suffix = "|".join(map(re.escape, suffixes))
+    with_arguments = rf"(?is)(?P<path>.+?(?:{any_suffix}))\s*(?P<arguments>\(.*\))\s*"
+    if isinstance(source, str) and (match := re.fullmatch(with_arguments, source)):
+        try:
+            call = ENVIRONMENTS.resolve("file:" + match["arguments"])
+        except ValueError:
+            raise ValueError(
+                f"{source}: write an argument as in maze.txt(noise=0.1) or log.csv(state='from')"
+            ) from None
+        return DataFile(expand_home(match["path"]), call.arguments, call.name.removeprefix("file:"))
+    path = expand_home(source)
+    if not isinstance(source, str) or path.suffix.lower() in suffixes:
+        return DataFile(path, {})
+    is_code = path.suffix == ".py" or ":" in source
+    return DataFile(path, {}) if path.suffix[1:].isalpha() and not is_code else None
 
-    A file is a table of transitions (.csv, .tsv, .parquet), a map (.map), either as .txt, or a
-    .npz. A table may name its columns, as in "model.csv(next_state='after')".
-    `discount` and `horizon` take the place of the MDP's own. The defaults are 0.95 and 100.
-    `features` is "own", "onehot", "random", "smooth", or a function from the MDP to (S, D).
-    """
-    chosen = FEATURES.resolve(features)
-    if isinstance(source, MDP):
-        mdp = source
-    elif file := _data_file(source):
-        with reading(file.path):
-            mdp = _read(file, discount, horizon)
-    elif (
-        isinstance(source, str)
-        and re.fullmatch(r"\w+-v\d+", source)
-        and source not in ENVIRONMENTS.entry_points()
-    ):
-        raise ValueError(f"unknown env {source!r}; for Gymnasium's, write 'gym:{source}'")
-    else:
-        mdp = _make(ENVIRONMENTS.resolve(source))
-    return with_features(mdp.replace(discount=discount, horizon=horizon), chosen)
+
+def with_columns(source: object, columns: Mapping[str, str | None]) -> str | None:
+    """The source of a table with these titles as its arguments; None if it is no table."""
+    suffixes = (*TABLES, ".npz")
+    file = named_file(source, suffixes)
+    if file is None or file.path.suffix.lower() not in suffixes:
+        return None
+    arguments = {**columns, **file.arguments}
+    listed = ", ".join(f"{name}={title!r}" for name, title in arguments.items())
+    return f"{file.path}({listed})"
+
+
+def is_data_file(source: Source) -> bool:
+    """Whether the source is a table, a map or a .npz file."""
+    return _data_file(source) is not None
+
+
+def spelled_one_way(source: Source) -> str:
+    """A file's name, with any arguments sorted and evenly spaced."""
+    file = _data_file(source)
+    return f"{file.path}{file.spelled_arguments}" if file else str(source)
+
+
+def gym_id(part: Part) -> str | None:
+    """The ID of "gym:ID"; None for any other source."""
+    if isinstance(part.source, str) and part.source.startswith(_GYM):
+        return part.source.removeprefix(_GYM).strip()
+    return None
 
 
 def as_version_1_read(source: Source) -> Source:
@@ -103,20 +161,10 @@ def _make(part: Part) -> MDP:
     return mdp
 
 
-def gym_id(part: Part) -> str | None:
-    """The ID of "gym:ID"; None for any other source."""
-    is_gym = isinstance(part.source, str) and part.source.startswith(_GYM)
-    return str(part.source).removeprefix(_GYM).strip() if is_gym else None
-
-
-def is_data_file(source: Source) -> bool:
-    return _data_file(source) is not None
-
-
-def spelled_one_way(source: Source) -> str:
-    """A file's name, with any arguments sorted and evenly spaced."""
-    file = _data_file(source)
-    return f"{file.path}{file.spelled_arguments}" if file else str(source)
+def _looks_like_gym_id(source: Source) -> bool:
+    if not isinstance(source, str) or not re.fullmatch(r"\w+-v\d+", source):
+        return False
+    return source not in ENVIRONMENTS.entry_points()
 
 
 def _data_file(source: Source) -> DataFile | None:
@@ -156,33 +204,3 @@ def _is_map(file: DataFile) -> bool:
             "nor a map, with rows such as S..#R"
         )
     return True
-
-
-def named_file(source: object, suffixes: Collection[str]) -> DataFile | None:
-    """The file that `source` names. It may be of a kind that cannot be read, such as table.xlsx."""
-    if not isinstance(source, str | os.PathLike):
-        return None
-    with_arguments = rf"(?is)(.+?(?:{'|'.join(map(re.escape, suffixes))}))\s*(\(.*\))\s*"
-    if isinstance(source, str) and (match := re.fullmatch(with_arguments, source)):
-        try:
-            call = ENVIRONMENTS.resolve("file:" + match[2])
-        except ValueError:
-            raise ValueError(
-                f"{source}: write an argument as in maze.txt(noise=0.1) or log.csv(state='from')"
-            ) from None
-        return DataFile(expand_home(match[1]), call.arguments, call.name.removeprefix("file:"))
-    path = expand_home(source)
-    if not isinstance(source, str) or path.suffix.lower() in suffixes:
-        return DataFile(path, {})
-    is_code = path.suffix == ".py" or ":" in source
-    return DataFile(path, {}) if path.suffix[1:].isalpha() and not is_code else None
-
-
-def with_columns(source: object, columns: Mapping[str, str | None]) -> str | None:
-    """The source of a table with these titles as its arguments; None if it is no table."""
-    suffixes = (*TABLES, ".npz")
-    file = named_file(source, suffixes)
-    if file is None or file.path.suffix.lower() not in suffixes:
-        return None
-    arguments = {**columns, **file.arguments}
-    return f"{file.path}({', '.join(f'{name}={title!r}' for name, title in arguments.items())})"

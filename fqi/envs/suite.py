@@ -1,16 +1,8 @@
-"""The built-in environments by name. The first nine follow Fu, Kumar, Soh and Levine (2019).
+"""The built-in environments.
 
-Deterministic graphs with one payment of 10, after which the agent rests in the last state.
-
-Classic control on a grid: step from a cell's lower corner, then round down to a cell.
-
-Garnets: random MDPs of a chosen size and branching (Archibald, McKinnon and Thomas, 1995).
-
-Two MDPs on which linear fitted Q-iteration diverges, though Q* = 0 is within its reach.
-
-Each has one action and no rewards, so only the error columns mean anything.
-
-What the suite's environments share: successor tables and random features.
+The first nine follow Fu, Kumar, Soh and Levine (2019): mazes, deterministic graphs, and classic
+control on a grid. Garnets are random MDPs of any size. On the two counterexamples, linear fitted
+Q-iteration diverges though Q* = 0 is within its reach.
 """
 
 import numpy as np
@@ -63,8 +55,14 @@ ENVIRONMENTS = Registry(
     },
 )
 
+_WALL_SHARE, _ACTION_NOISE = 0.2, 0.05  # of a maze
 
-_WALL_SHARE, _ACTION_NOISE = 0.2, 0.05
+_JUST_INSIDE = 1e-8  # keeps a clipped value in the last cell
+
+_MAX_BRANCHING, _MAX_TRANSITIONS = 100, 5 * 10**7  # of a garnet
+
+
+# Mazes
 
 
 def random_grid(
@@ -96,6 +94,9 @@ def random_grid(
     return mdp.replace(horizon=horizon, features=np.hstack([one_hot[x.flat], one_hot[y.flat]]))
 
 
+# Graphs with one reward of 10, after which the agent rests in the last state
+
+
 def cliffwalk(*, seed: int = 0) -> MDP:
     """A chain of 25 states. Action 1 advances, and action 0 falls back to the start."""
     sink = 25
@@ -104,7 +105,7 @@ def cliffwalk(*, seed: int = 0) -> MDP:
     reward = np.zeros(successor.shape)
     reward[sink - 1, 1] = 10
     features = random_features(sink + 1, 16, environment_rng(seed))
-    return deterministic_mdp(successor, reward, start=0, features=features, horizon=50)
+    return _deterministic_mdp(successor, reward, start=0, features=features, horizon=50)
 
 
 def sparse_graph(*, seed: int = 0) -> MDP:
@@ -125,19 +126,16 @@ def sparse_graph(*, seed: int = 0) -> MDP:
     reward = np.zeros(successor.shape)
     reward[goal] = 10
     features = random_features(sink + 1, 4, rng)
-    return deterministic_mdp(successor, reward, start=0, features=features, horizon=horizon)
+    return _deterministic_mdp(successor, reward, start=0, features=features, horizon=horizon)
 
 
-_JUST_INSIDE = 1e-8  # keeps a clipped value in the last cell
-
-
-def _cell(value: NDArray[np.float64], low: float, step: float) -> NDArray[np.int64]:
-    return np.floor((value - low) / step).astype(np.int64)
+# Classic control: step from a cell's lower corner, then round down to a cell
 
 
 def pendulum() -> MDP:
     """State i + 32j has angle -π + 2πi/32 and velocity -4 + j/4. Five torques run from -3 to 3."""
-    cells, angle_step, velocity_step, dt = 32, 2 * np.pi / 32, 0.25, 0.05
+    cells, dt = 32, 0.05
+    angle_step, velocity_step = 2 * np.pi / cells, 0.25
     j, i = np.divmod(np.arange(cells * cells)[:, None], cells)
     angle, velocity = -np.pi + angle_step * i, -4 + velocity_step * j
     torque = np.linspace(-3, 3, 5)
@@ -148,7 +146,7 @@ def pendulum() -> MDP:
     next_j = _cell(np.clip(next_velocity, -4, 4 - _JUST_INSIDE), -4, velocity_step)
 
     cost = angle**2 + 0.1 * velocity**2 + 0.001 * torque**2
-    return deterministic_mdp(
+    return _deterministic_mdp(
         next_i + cells * next_j,
         1 - cost / (np.pi**2 + 1.609),
         start=12 + cells * 16,
@@ -164,7 +162,9 @@ def mountain_car() -> MDP:
     that loops. Its features are those of its number, far from the goal: beside the goal, a network
     would give it the goal's value, which would then feed on itself and diverge.
     """
-    columns, rows, left, right, top_speed = 56, 32, -1.2, 0.55, 0.06
+    columns, rows = 56, 32
+    left, right = -1.2, 0.55
+    top_speed = 0.06
     position_step, velocity_step = 1.75 / columns, 0.12 / rows
     j, i = np.divmod(np.arange(columns * rows)[:, None], columns)
     position, velocity = left + position_step * i, -top_speed + velocity_step * j
@@ -177,22 +177,29 @@ def mountain_car() -> MDP:
         v = np.where((x == left) & (v < 0), 0, v)
     moved = _cell(x, left, position_step) + columns * _cell(v, -top_speed, velocity_step)
 
-    sink, arrived = columns * rows, np.broadcast_to(position >= 0.5, moved.shape)
-    return deterministic_mdp(
+    sink = columns * rows
+    arrived = np.broadcast_to(position >= 0.5, moved.shape)
+    return _deterministic_mdp(
         np.vstack([np.where(arrived, sink, moved), [sink] * 3]),
-        np.vstack([10.0 * arrived, np.zeros(3)]),
+        np.vstack([np.where(arrived, 10.0, 0.0), np.zeros(3)]),
         start=22 + columns * 16,
         features=np.vstack([np.hstack([position, velocity]), [left, top_speed]]),
         horizon=100,
     )
 
 
-_MAX_BRANCHING, _MAX_TRANSITIONS = 100, 5 * 10**7
+def _cell(value: NDArray[np.float64], low: float, step: float) -> NDArray[np.int64]:
+    """The cell of the grid that each value falls in."""
+    return np.floor((value - low) / step).astype(np.int64)
+
+
+# Garnets
 
 
 def garnet(*, states: int = 100, actions: int = 5, branching: int = 5, seed: int = 0) -> MDP:
-    """Each pair leads to `branching` distinct states, with probabilities uniform on the simplex.
+    """A random MDP (Archibald, McKinnon and Thomas, 1995).
 
+    Each pair leads to `branching` distinct states, with probabilities uniform on the simplex.
     Rewards are uniform on [0, 1], episodes start anywhere, and states are one-hot.
     """
     states, actions = COUNT.integer("states", states), COUNT.integer("actions", actions)
@@ -201,9 +208,8 @@ def garnet(*, states: int = 100, actions: int = 5, branching: int = 5, seed: int
     if (count := pairs * branching) > _MAX_TRANSITIONS:
         raise ValueError(f"that makes {count:,} transitions, and the limit is {_MAX_TRANSITIONS:,}")
     rng = environment_rng(seed)
-    state, action = (
-        np.indices((states, actions), dtype=np.int32).reshape(2, -1).repeat(branching, 1)
-    )
+    every_pair = np.indices((states, actions), dtype=np.int32).reshape(2, -1)
+    state, action = every_pair.repeat(branching, axis=1)
     successors = _distinct(rng, states, pairs, branching)
     prob = rng.dirichlet(np.ones(branching), pairs)
     return MDP(state, action, successors.ravel(), prob.ravel(), rng.random((states, actions)))
@@ -218,14 +224,24 @@ def _distinct(rng: np.random.Generator, limit: int, rows: int, size: int) -> NDA
     return chosen
 
 
+# Counterexamples. Each has one action and no rewards, so only the error columns mean anything.
+
+
 def baird() -> MDP:
     """Seven states that all lead to the last (Baird, 1995). It diverges under gradient steps.
 
     With weights w, the first six are worth 2 w_i + w_8, and the last w_7 + 2 w_8.
     """
     features = np.column_stack([np.diag([2.0] * 6 + [1]), [1] * 6 + [2]])
-    moves = np.arange(7), np.zeros(7), np.full(7, 6), np.ones(7)
-    return MDP(*moves, np.zeros((7, 1)), features=features, discount=0.99)
+    return MDP(
+        state=np.arange(7),
+        action=np.zeros(7),
+        next_state=np.full(7, 6),
+        prob=np.ones(7),
+        reward=np.zeros((7, 1)),
+        features=features,
+        discount=0.99,
+    )
 
 
 def tsitsiklis_van_roy(*, epsilon: float = 0.01) -> MDP:
@@ -235,8 +251,18 @@ def tsitsiklis_van_roy(*, epsilon: float = 0.01) -> MDP:
     uniform weights, each iteration multiplies w by γ (6 - 4ε) / 5.
     """
     epsilon = FRACTION.number("epsilon", epsilon)
-    moves = [0, 1, 1], [0, 0, 0], [1, 1, END], [1, 1 - epsilon, epsilon]
-    return MDP(*moves, np.zeros((2, 1)), features=[[1], [2]], discount=0.99)
+    return MDP(
+        state=[0, 1, 1],
+        action=[0, 0, 0],
+        next_state=[1, 1, END],
+        prob=[1, 1 - epsilon, epsilon],
+        reward=np.zeros((2, 1)),
+        features=[[1], [2]],
+        discount=0.99,
+    )
+
+
+# What the environments share
 
 
 def environment_rng(seed: int) -> np.random.Generator:
@@ -249,7 +275,7 @@ def random_features(num_states: int, size: int, rng: np.random.Generator) -> NDA
     return rng.uniform(-1, 1, (num_states, size))
 
 
-def deterministic_mdp(
+def _deterministic_mdp(
     successor: NDArray[np.integer],
     reward: Table,
     *,

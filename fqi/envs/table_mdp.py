@@ -1,12 +1,7 @@
 """An MDP from a table with a row for each transition.
 
-Giving indices to a table's states and actions: integers in order, then names as they appear.
-
-Whether a state's name is a slip for another's.
-
-`lwo` and `Low` are slips for `low`. `s10` is none for `s1`, `(1, 3)` for `(1, 2)`, or `roomB` for
-`roomA`, since they differ in what counts them. Nor is `XXO` for `XOO` where `OOO` is a state too,
-since such names are all a letter apart.
+States and actions get their indices here: integers in order, then names as they appear. A misspelt
+name would silently make another MDP, so a state that looks like a typo is refused.
 """
 
 import itertools
@@ -15,7 +10,7 @@ import string
 import unicodedata
 import warnings
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +19,7 @@ from typing import Any
 import numpy as np
 import pyarrow.compute as pc
 
+from fqi.checks import first_true
 from fqi.envs.tables import (
     Codes,
     Mask,
@@ -38,6 +34,7 @@ from fqi.mdp import MDP
 from fqi.mdp.transitions import (
     END,
     MAX_SIZE,
+    Decimals,
     Listed,
     allowed_pairs,
     check_size,
@@ -50,9 +47,21 @@ from fqi.mdp.transitions import (
 _MANY_PAIRS, _PAIRS_PER_ROW = 10**7, 100
 _SHOWN_NAMES = 10
 
+# Words for an end, which may be a letter away from an ordinary state: `fail` from `fair`.
+_END_WORDS = re.compile(
+    "goal|end|ended|done|exit|stop|final|finish|over|out|quit|win|won|lose|loss|lost|draw|tie|dead"
+    "|died|fail|failed|sold|bust|ruin|home|hole|pit|trap|sink|lava|die|gold|fired"
+)
+
+_COUNTING = re.compile(r"-?\d+|(?<![^\W\d_])[^\W\d_](?![^\W\d_])|(?<=[a-z])[A-Z]$")
+_LETTERS = string.ascii_lowercase + " _-"
+_MOST_FOREIGN = 70  # letters that the names add to those
+_SHORTEST, _LONGEST = 3, 40  # of names in which one wrong letter is looked for
+_MOST_SEARCHED = 100  # a table with more odd states than this was not typed
+
 
 @dataclass(frozen=True)
-class Numbering:
+class _Numbering:
     """How many states or actions there are. `names` is None if they are 0, 1, 2 and so on."""
 
     count: int
@@ -73,12 +82,14 @@ def read_table_mdp(path: Path, chosen: Chosen, *, version_1: bool = False) -> MD
 
 def _listed(rows: Rows, chosen: Chosen, version_1: bool) -> dict[str, Any]:
     """The arguments of the MDP."""
-    flags = [rows.flags(column) for column in ENDS if column in rows.columns]
-    done = np.any(flags, axis=0) if flags else np.zeros(len(rows.columns["state"]), dtype=bool)
+    done = np.zeros(len(rows.columns["state"]), dtype=bool)
+    for column in ENDS:
+        if column in rows.columns:
+            done |= rows.flags(column)
     with ThreadPoolExecutor(1) as pool:  # the states take as long as all the rest
-        numbered = pool.submit(number, rows, "state", "next_state", done=done)
+        numbered = pool.submit(_number, rows, "state", "next_state", done=done)
         prob, reward = rows.numbers("probability"), rows.numbers("reward")
-        actions, (action,) = number(rows, "action")
+        actions, (action,) = _number(rows, "action")
         states, (state, next_state) = numbered.result()
     _check_pairs(states.count, actions.count, len(state))
     next_state[done] = END
@@ -97,8 +108,7 @@ def _listed(rows: Rows, chosen: Chosen, version_1: bool) -> dict[str, Any]:
         (reward == np.inf, "the reward is inf; it must be finite, or -inf to forbid the action"),
     ]
     for bad, cause in faults:
-        if bad.any():
-            row = int(bad.argmax())
+        if (row := first_true(bad)) is not None:
             raise ValueError(
                 f"{rows.place(row)}: {describe(pair[row])}: {cause.format(p=prob[row])}"
             )
@@ -112,7 +122,7 @@ def _listed(rows: Rows, chosen: Chosen, version_1: bool) -> dict[str, Any]:
     else:
         if "done" not in chosen:
             refuse_unread_end(rows, lambda flagged: has_rows[next_state[flagged]].any())
-        _refuse_slips(rows, states, state, next_state, has_rows, allowed)
+        _refuse_typos(rows, states, state, next_state, has_rows, allowed)
     _warn_of_ends(rows, states, next_state, has_rows)
     prob = normalised(listed, allowed, first_row, _decimals(rows)).prob
 
@@ -129,7 +139,49 @@ def _listed(rows: Rows, chosen: Chosen, version_1: bool) -> dict[str, Any]:
     return arrays | {"state_names": states.names, "action_names": actions.names}
 
 
-def _decimals(rows: Rows) -> Callable[[Mask], Any] | None:
+def _number(rows: Rows, *columns: str, done: Mask | bool = False) -> tuple[_Numbering, Codes]:
+    """The states or the actions, and their indices in each of the columns.
+
+    A second column holds next states. It may be empty where `done` is true, and -1 in it is the
+    end, unless the first column has that too.
+    """
+    names, codes = rows.labels(*columns)
+    values = integers_in(names)
+    is_end = np.array(pc.equal(names, ""))
+    if is_end.any():
+        rows.refuse(is_end[codes[0]], lambda _: f"the {columns[0]} is empty")
+        advice = "the next_state is empty; to end the episode, write -1 or set done"
+        rows.refuse(is_end[codes[-1]] & np.logical_not(done), lambda _: advice)
+    if (is_huge := np.abs(values) >= MAX_SIZE).any():
+
+        def too_large(row: int) -> str:
+            code = next(code for code in codes[:, row] if is_huge[code])
+            return (
+                f"{columns[0]} {names[code]} is too large; numbers must be below the limit of "
+                f"{MAX_SIZE:,}, so if it is a name, put a letter before it"
+            )
+
+        rows.refuse(is_huge[codes].any(axis=0), too_large)
+    if not (values == END)[codes[0]].any():
+        is_end |= values == END
+
+    index = np.full(len(names), END, dtype=np.int32)
+    is_integer = ~np.isnan(values) & ~is_end
+    integers, index[is_integer] = np.unique(values[is_integer].astype(int), return_inverse=True)
+    named = np.flatnonzero(np.isnan(values) & ~is_end)
+    if not named.size and (integers[0], integers[-1]) == (0, len(integers) - 1):
+        return _Numbering(len(integers), None, len(integers)), index[codes]
+    first_cell = np.full(len(names), codes.size, dtype=np.int32)
+    for k, column in enumerate(codes):
+        np.minimum.at(first_cell, column, np.arange(k, codes.size, len(codes), dtype=np.int32))
+    named = named[np.argsort(first_cell[named])]
+    index[named] = len(integers) + np.arange(len(named))
+    listed = [*map(str, integers.tolist()), *names.take(named).to_numpy(zero_copy_only=False)]
+    return _Numbering(len(listed), listed, len(integers)), index[codes]
+
+
+def _decimals(rows: Rows) -> Decimals | None:
+    """How many decimals the probabilities were printed with, if the table is text."""
     printed = rows.printed
     if printed is None:
         return None
@@ -146,21 +198,24 @@ def _check_pairs(num_states: int, num_actions: int, num_rows: int) -> None:
         )
 
 
-def _warn_of_ends(rows: Rows, states: Numbering, next_state: Codes, has_rows: Mask) -> None:
+def _warn_of_ends(rows: Rows, states: _Numbering, next_state: Codes, has_rows: Mask) -> None:
     """Say which states end the episode though nothing says so, in case rows are missing."""
     if has_rows[:END].all():
         return
     entering = np.flatnonzero(~has_rows[next_state] & (next_state != END))
     ends = np.unique(next_state[entering])
     names = [states.shown(s) for s in ends[:_SHOWN_NAMES]]
-    if not all(END_WORDS.fullmatch(name.strip("'").casefold()) for name in names):
+    if not all(_END_WORDS.fullmatch(name.strip("'").casefold()) for name in names):
         more = f" and {ends.size - _SHOWN_NAMES:,} more" if ends.size > _SHOWN_NAMES else ""
         message = f"the episode ends at the states without rows: {', '.join(names)}{more}"
         warnings.warn(f"{rows.place(int(entering[0]))}: {message}", stacklevel=2)
 
 
-def _refuse_slips(
-    rows: Rows, states: Numbering, state: Codes, next_state: Codes, has_rows: Mask, allowed: Mask
+# Misspelt states
+
+
+def _refuse_typos(
+    rows: Rows, states: _Numbering, state: Codes, next_state: Codes, has_rows: Mask, allowed: Mask
 ) -> None:
     """A misspelt next state would end the episode, and a misspelt state would hide an action."""
     if states.names is None or states.integers == states.count:
@@ -170,7 +225,8 @@ def _refuse_slips(
     entered[next_state] = True
     has_rows, entered = has_rows[:END], entered[:END]
 
-    for name, meant in slips(names[entered & ~has_rows], names[has_rows]):
+    if typo := next(_typos(names[entered & ~has_rows], names[has_rows]), None):
+        name, meant = typo
         row = int((next_state == states.names.index(name)).argmax())
         raise ValueError(
             f"{rows.place(row)}: state {name!r} has no rows; did you mean {meant!r}? "
@@ -181,7 +237,7 @@ def _refuse_slips(
     commented = np.array([name.startswith("#") for name in names[has_rows & ~entered]], dtype=bool)
     suspects = has_rows & ~entered
     suspects[suspects] = partial[suspects] | commented
-    for name, meant in slips(names[suspects], names[has_rows & entered]):
+    for name, meant in _typos(names[suspects], names[has_rows & entered]):
         s, other = states.names.index(name), states.names.index(meant)
         if name.startswith("#") or not (allowed[s] & allowed[other]).any():
             raise ValueError(
@@ -190,61 +246,13 @@ def _refuse_slips(
             )
 
 
-def number(rows: Rows, *columns: str, done: Mask | bool = False) -> tuple[Numbering, Codes]:
-    """The states or the actions, and their indices in each of the columns.
+def _typos(suspects: Collection[str], known: Iterable[str]) -> Iterator[tuple[str, str]]:
+    """Each suspect that is a near spelling of a known name, with that name.
 
-    A second column holds next states. It may be empty where `done` is true, and -1 in it is the
-    end, unless the first column has that too.
+    `lwo` and `Low` are typos for `low`. `s10` is none for `s1`, `(1, 3)` for `(1, 2)`, or `roomB`
+    for `roomA`, since they differ in what counts them. Nor is `XXO` for `XOO` where `OOO` is a
+    state too, since such names are all a letter apart.
     """
-    names, codes = rows.labels(*columns)
-    values = integers_in(names)
-    is_end = np.array(pc.equal(names, ""))
-    if is_end.any():
-        rows.refuse(is_end[codes[0]], lambda _: f"the {columns[0]} is empty")
-        advice = "the next_state is empty; to end the episode, write -1 or set done"
-        rows.refuse(is_end[codes[-1]] & np.logical_not(done), lambda _: advice)
-    if (is_huge := np.abs(values) >= MAX_SIZE).any():
-        rows.refuse(
-            is_huge[codes[0]] | is_huge[codes[-1]],
-            lambda row: (
-                f"{columns[0]} {names[codes[is_huge[codes[:, row]].argmax(), row]]} is too large; "
-                f"numbers must be below the limit of {MAX_SIZE:,}, so if it is a name, put a "
-                "letter before it"
-            ),
-        )
-    if not (values == END)[codes[0]].any():
-        is_end |= values == END
-
-    index = np.full(len(names), END, dtype=np.int32)
-    is_integer = ~np.isnan(values) & ~is_end
-    integers, index[is_integer] = np.unique(values[is_integer].astype(int), return_inverse=True)
-    named = np.flatnonzero(np.isnan(values) & ~is_end)
-    if not named.size and (integers[0], integers[-1]) == (0, len(integers) - 1):
-        return Numbering(len(integers), None, len(integers)), index[codes]
-    first_cell = np.full(len(names), codes.size, dtype=np.int32)
-    for k, column in enumerate(codes):
-        np.minimum.at(first_cell, column, np.arange(k, codes.size, len(codes), dtype=np.int32))
-    named = named[np.argsort(first_cell[named])]
-    index[named] = len(integers) + np.arange(len(named))
-    listed = [*map(str, integers.tolist()), *names.take(named).to_numpy(zero_copy_only=False)]
-    return Numbering(len(listed), listed, len(integers)), index[codes]
-
-
-# Words for an end, which may be a letter away from an ordinary state: `fail` from `fair`.
-END_WORDS = re.compile(
-    "goal|end|ended|done|exit|stop|final|finish|over|out|quit|win|won|lose|loss|lost|draw|tie|dead"
-    "|died|fail|failed|sold|bust|ruin|home|hole|pit|trap|sink|lava|die|gold|fired"
-)
-
-_COUNTING = re.compile(r"-?\d+|(?<![^\W\d_])[^\W\d_](?![^\W\d_])|(?<=[a-z])[A-Z]$")
-_LETTERS = string.ascii_lowercase + " _-"
-_MOST_FOREIGN = 70  # letters that the names add to those
-_SHORTEST, _LONGEST = 3, 40  # of names in which one wrong letter is looked for
-_MOST_SEARCHED = 100  # a table with more odd states than this was not typed
-
-
-def slips(suspects: Collection[str], known: Iterable[str]) -> Iterator[tuple[str, str]]:
-    """Each suspect that is a near spelling of a known name, with that name."""
     if not len(suspects):
         return
     by_key = {_key(name): name for name in known}
@@ -253,7 +261,7 @@ def slips(suspects: Collection[str], known: Iterable[str]) -> Iterator[tuple[str
     for searched, name in enumerate(suspects):
         if (key := _key(name)) in by_key:
             yield name, by_key[key]
-        elif searched < _MOST_SEARCHED and not END_WORDS.fullmatch(key):
+        elif searched < _MOST_SEARCHED and not _END_WORDS.fullmatch(key):
             for meant in _neighbours(name, by_key, letters):
                 if max(len(name), len(meant)) < _SHORTEST or _counts(name) != _counts(meant):
                     continue

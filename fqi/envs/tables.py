@@ -1,6 +1,7 @@
-"""What the text of a table's cells means. `cells` is always an Arrow array of strings.
+"""Reading a table of transitions, for MDPs and for data sets alike: as text, Parquet or arrays.
 
-Reading a table of transitions, for MDPs and for data sets alike: as text, Parquet or arrays.
+`read_table` gives the columns as Arrow arrays. The functions at the end say what the text of their
+cells means; there, `cells` and `names` are always Arrow arrays of strings.
 """
 
 import csv
@@ -18,6 +19,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 from numpy.typing import NDArray
 
+from fqi.checks import first_true
 from fqi.envs.text import (
     ENDS,
     MAX_TEXT_BYTES,
@@ -48,114 +50,6 @@ _PLAIN = r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?"
 # 1,234.5 or 1.234,5 or 1 234: digits in groups of three, where the mark's meaning is plain.
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([.,'\s])\d{3}(\1\d{3})*((?!\1)[.,]\d+)?")
 
-
-def matching(cells: Any, pattern: str) -> Mask:
-    return np.asarray(pc.match_substring_regex(cells, f"^({pattern})$"))
-
-
-def tidied(cells: Any) -> Any:
-    """Without blanks around them, or quotation marks that a blank hid from the parser."""
-    cells = pc.utf8_trim_whitespace(cells)
-    if pc.any(pc.starts_with(cells, '"')).as_py():
-        cells = pc.replace_substring_regex(cells, '^"([^"]*)"$', r"\1")
-    return cells
-
-
-def names_in(cells: Any) -> Any:
-    """The `tidied` cells, with accents and spaces in one form."""
-    if not pc.all(pc.string_is_ascii(cells), min_count=0).as_py():
-        composed = (unicodedata.normalize("NFC", cell) for cell in cells.to_pylist())
-        cells = pa.array([cell.replace("\xa0", " ").strip("\u200b\ufeff") for cell in composed])
-    return tidied(cells)
-
-
-def integers_in(names: Any) -> Numbers:
-    """The integer that each name spells, or nan. 007 is a name, and beside a name, so is 1.0."""
-    values = _floats(names, matching(names, _INTEGER))
-    others = np.isnan(values) & np.asarray(pc.not_equal(names, ""))
-    spelled = pc.replace_substring(names.filter(others), "−", "-")
-    if others.any() and matching(spelled, _WHOLE).all():
-        whole = numbers_in(spelled)
-        if (whole == np.floor(whole)).all():
-            values[others] = whole
-    return values
-
-
-def flags_in(names: Any) -> Numbers:
-    """1 for true, 0 for false or nothing, and nan for anything else."""
-    values = np.array([_FLAGS.get(name.lower(), _number(name)) for name in names.to_pylist()])
-    return np.where(np.isin(values, (0, 1)), values, np.nan)
-
-
-def numbers_in(cells: Any) -> Numbers:
-    """Cells such as 0.25, 0,25, 25% and 1/4 as numbers. Anything else becomes nan."""
-    try:
-        return np.asarray(pc.cast(cells, pa.float64()))
-    except pa.ArrowInvalid:
-        cells = tidied(cells)
-    plain = matching(cells, _PLAIN)
-    values = _floats(pc.replace_substring(cells, ",", "."), plain)
-    if not plain.all():
-        others = cells.filter(~plain)
-        distinct = pc.unique(others)
-        numbers = np.array([_number(text) for text in distinct.to_pylist()])
-        values[~plain] = numbers[np.asarray(pc.index_in(others, distinct))]
-    return values
-
-
-def padded_decimals(cells: Any) -> NDArray[np.int32]:
-    """How many decimals a number has that ends in 0: 3 for 0.500 and for 50.0%. Otherwise 0."""
-    cells = pc.utf8_rtrim(cells, ' "')
-    is_percent = np.asarray(pc.ends_with(cells, "%"))
-    is_padded = np.asarray(pc.ends_with(pc.utf8_rtrim(cells, " %"), "0"))
-    digits = pc.replace_substring_regex(cells.filter(is_padded), r"^.*[.,](\d*)[ %]*$|^.*$", r"\1")
-    decimals = np.zeros(len(cells), dtype=np.int32)
-    decimals[is_padded] = np.asarray(pc.utf8_length(digits)) + 2 * is_percent[is_padded]
-    return decimals
-
-
-def ambiguous(cells: Any, separator: str) -> Mask:
-    """Which numbers, such as 1,250, have a mark that may group thousands.
-
-    It is a decimal mark if the other numbers use it so. Where none has a mark, semicolons between
-    the cells go with commas, and all else with points.
-    """
-    doubtful = matching(cells, r"[^\d.,]*[1-9]\d{0,2}[.,]\d{3}[^\d.,eE]*")
-    if not doubtful.any():
-        return doubtful
-    others = cells.filter(~doubtful)
-    decimal = {mark for mark in ".," if matching(others, f"[^{mark}]*[{mark}][^.,]*").any()}
-    grouping = {mark for mark in ".," if matching(others, rf".*[{mark}]\d{{3}}[{mark}].*").any()}
-    decimal = decimal or {"," if separator == ";" else "."}
-    if len(decimal) > 1 or decimal & grouping:
-        return doubtful
-    has_decimal_mark: Mask = np.asarray(pc.match_substring(cells, decimal.pop()))
-    return doubtful & ~has_decimal_mark
-
-
-def _floats(cells: Any, valid: Mask) -> Numbers:
-    values = np.full(len(cells), np.nan)
-    values[valid] = np.asarray(pc.cast(cells.filter(valid), pa.float64()))
-    return values
-
-
-def _number(text: str) -> float:
-    numerator, slash, denominator = text.replace("−", "-").partition("/")
-    try:
-        if slash:
-            return _decimal(numerator) / _decimal(denominator)
-        return _decimal(numerator[:-1]) / 100 if text.endswith("%") else _decimal(numerator)
-    except (ValueError, ZeroDivisionError):
-        return math.nan
-
-
-def _decimal(text: str) -> float:
-    text = text.strip()
-    if (match := _GROUPED.fullmatch(text)) and (match[1] not in ".," or match[2] or match[3]):
-        text = text.replace(match[1], "")
-    return float(text.replace(",", "."))
-
-
 Codes = NDArray[np.int32]
 
 _NUMBERS = ("probability", "reward")  # every other column is read as text
@@ -169,6 +63,8 @@ _QUANTITIES = re.compile(
 _GOING_ON = re.compile(r"(is)?(no[nt](done|termina).*|continu.*|alive|masks?|discounts?)")
 _THREADED_BYTES = 2**22
 _COMMA_ADVICE = "; decimal commas need quotes, or semicolons between the cells"
+
+_Match = Callable[[Sequence[str]], dict[str, int]]
 
 
 class Labels(NamedTuple):
@@ -189,8 +85,7 @@ class Rows:
 
     def refuse(self, bad: Mask, cause: Callable[[int], str]) -> None:
         """Raise an error for the first bad row, if there is one."""
-        if bad.any():
-            row = int(bad.argmax())
+        if (row := first_true(bad)) is not None:
             raise ValueError(f"{self.place(row)}: {cause(row)}")
 
     def text(self, column: str, row: int) -> str:
@@ -201,7 +96,7 @@ class Rows:
         return _labels([self.columns[column] for column in columns])
 
     def numbers(self, column: str) -> Numbers:
-        values = numbers_in(self.columns[column])
+        values = _numbers_in(self.columns[column])
 
         def cause(row: int) -> str:
             text = self.text(column, row)
@@ -212,48 +107,19 @@ class Rows:
 
     def flags(self, column: str) -> Mask:
         names, (codes,) = self.labels(column)
-        values = flags_in(names)[codes]
-        self.refuse(
-            np.isnan(values),
-            lambda row: (
-                f"{column} must be true or false, or 1 or 0, not {self.text(column, row)!r}"
-            ),
-        )
+        values = _flags_in(names)[codes]
+
+        def cause(row: int) -> str:
+            return f"{column} must be true or false, or 1 or 0, not {self.text(column, row)!r}"
+
+        self.refuse(np.isnan(values), cause)
         return np.asarray(values == 1)
-
-
-def refuse_unread_end(rows: Rows, could_end: Callable[[Mask], Any]) -> None:
-    """Refuse a column of true and false that is not read, if its true rows `could_end`.
-
-    Beside a column of ends that is read, only a title that means an end too is doubtful.
-    """
-    has_ends = any(column in rows.columns for column in ENDS)
-    for title, column in rows.unread:
-        is_inverted = _GOING_ON.fullmatch(key := title_key(title))
-        if has_ends and meaning(title) not in ENDS:
-            continue
-        if _QUANTITIES.fullmatch(key) and not is_inverted:
-            continue
-        if np.isnan(flags_in(_labels([_as_text(column[:100])]).names)).any():
-            continue  # which spares reading the whole of it
-        names, (codes,) = _labels([_as_text(column)])
-        values = flags_in(names)
-        if np.isnan(values).any() or not could_end(values[codes] == (0 if is_inverted else 1)):
-            continue
-        if is_inverted:
-            advice = "if false ends the episode, add its opposite as a column done"
-        else:
-            advice = f"if true ends the episode, say so with --columns done={title!r}"
-        raise ValueError(
-            f"the column {title!r} holds true and false; {advice}, "
-            "and if not, say --columns done=none"
-        )
 
 
 def read_table(
     path: Path, required: Sequence[str], optional: Sequence[str], chosen: Chosen
 ) -> Rows:
-    """Read the columns that `headers` knows by these names, or that have the `chosen` titles."""
+    """Read the columns that usually go by these names, or that have the `chosen` titles."""
 
     def match(titles: Sequence[str]) -> dict[str, int]:
         return match_columns(titles, required, optional, chosen)
@@ -272,7 +138,36 @@ def read_table(
     return rows
 
 
-_Match = Callable[[Sequence[str]], dict[str, int]]
+def refuse_unread_end(rows: Rows, could_end: Callable[[Mask], Any]) -> None:
+    """Refuse a column of true and false that is not read, if its true rows `could_end`.
+
+    Beside a column of ends that is read, only a title that means an end too is doubtful.
+    """
+    has_ends = any(column in rows.columns for column in ENDS)
+    for title, column in rows.unread:
+        key = title_key(title)
+        is_inverted = _GOING_ON.fullmatch(key)
+        if has_ends and meaning(title) not in ENDS:
+            continue
+        if _QUANTITIES.fullmatch(key) and not is_inverted:
+            continue
+        if np.isnan(_flags_in(_labels([_as_text(column[:100])]).names)).any():
+            continue  # which spares reading the whole of it
+        names, (codes,) = _labels([_as_text(column)])
+        values = _flags_in(names)
+        if np.isnan(values).any() or not could_end(values[codes] == (0 if is_inverted else 1)):
+            continue
+        if is_inverted:
+            advice = "if false ends the episode, add its opposite as a column done"
+        else:
+            advice = f"if true ends the episode, say so with --columns done={title!r}"
+        raise ValueError(
+            f"the column {title!r} holds true and false; {advice}, "
+            "and if not, say --columns done=none"
+        )
+
+
+# Text files
 
 
 def _read_csv(text: Text, required: Sequence[str], chosen: Chosen, match: _Match) -> Rows:
@@ -289,25 +184,33 @@ def _read_csv(text: Text, required: Sequence[str], chosen: Chosen, match: _Match
         raise ValueError(f"line {header.line}: {error}") from None
     # A row may stop short of cells that could be empty.
     least = 1 + max(i for c, i in positions.items() if c in ("state", "action", *_NUMBERS))
-    may_have_commas = header.separator == ";"
-    may_have_commas |= text.find(b'"' if header.separator == "," else b",", header.end) >= 0
+    may_have_commas = _may_have_decimal_commas(text, header)
     numeric = [i for column, i in positions.items() if column in _NUMBERS]
     plain = None if may_have_commas else _parse_plain(text, header, numeric)
     table, lines = plain or _parse(text, header, least)
 
     def printed(column: str) -> Any:
-        as_text = _parse(text, header, least)[0] if plain else table
+        if not plain:
+            return table[positions[column]]
+        as_text, _ = _parse(text, header, least)
         return as_text[positions[column]]
 
     rows = _rows(header.titles, table.columns, positions, lambda row: f"line {lines[row]}")
     rows = replace(rows, printed=printed)
     titled = max(i for i, title in enumerate(header.titles) if title.strip()) + 1
     if header.separator == "," and titled < len(header.titles):
-        spilt = matching(table[titled], r"\d+")
+        spilt = _matching(table[titled], r"\d+")
         rows.refuse(spilt, lambda _: f"a number has no title above it{_COMMA_ADVICE}")
     if may_have_commas:
         _refuse_ambiguous(rows, header.separator)
     return rows
+
+
+def _may_have_decimal_commas(text: Text, header: Header) -> bool:
+    if header.separator == ";":
+        return True
+    sign = b'"' if header.separator == "," else b","  # between commas, such a number is quoted
+    return text.find(sign, header.end) >= 0
 
 
 def _parse_plain(text: Text, header: Header, numeric: list[int]) -> tuple[Any, range] | None:
@@ -369,8 +272,8 @@ def _parse(text: Text, header: Header, least_width: int) -> tuple[Any, NDArray[n
         if text[header.end :].count(b'"') % 2 and breaks[-1]:
             raise ValueError(f"line {lines[-1]}: a quotation mark is not closed")
     if uneven:
-        fitted = [_fitted(row, header, least_width, lines[i]) for i, row in uneven.items()]
-        table = pa.concat_tables([table, pa.table(list(zip(*fitted, strict=True)), names)])
+        padded = [_padded(row, header, least_width, lines[i]) for i, row in uneven.items()]
+        table = pa.concat_tables([table, pa.table(list(zip(*padded, strict=True)), names)])
         table = table.take(np.argsort(np.append(even, list(uneven)), kind="stable"))
     blank = np.ones(count, dtype=bool)
     for column in table:
@@ -379,7 +282,7 @@ def _parse(text: Text, header: Header, least_width: int) -> tuple[Any, NDArray[n
     return (table.filter(~blank), lines[~blank]) if blank.any() else (table, lines)
 
 
-def _fitted(text: str, header: Header, least_width: int, line: int) -> list[str]:
+def _padded(text: str, header: Header, least_width: int, line: int) -> list[str]:
     """A row with as many cells as the header."""
     try:
         row = next(csv.reader([text], delimiter=header.separator, skipinitialspace=True))
@@ -397,16 +300,20 @@ def _fitted(text: str, header: Header, least_width: int, line: int) -> list[str]
 
 
 def _refuse_ambiguous(rows: Rows, separator: str) -> None:
+    """Refuse a number such as 1,250 if nothing says whether it is above 1,000 or below 2."""
     chunks = [chunk for c in _NUMBERS if c in rows.columns for chunk in rows.columns[c].chunks]
     numbers = pa.chunked_array(chunks, pa.string())
     if separator != ";" and not pc.any(pc.match_substring(numbers, ",")).as_py():
         return
-    if (bad := np.flatnonzero(ambiguous(numbers, separator))).size:
-        text = numbers[bad[0]].as_py().strip()
+    if (bad := first_true(_ambiguous(numbers, separator))) is not None:
+        text = numbers[bad].as_py().strip()
         raise ValueError(
-            f"{rows.place(bad[0] % len(rows.columns['state']))}: {text!r} is ambiguous; "
+            f"{rows.place(bad % len(rows.columns['state']))}: {text!r} is ambiguous; "
             f"write {re.sub('[.,]', '', text)} for thousands, or give it a fourth decimal"
         )
+
+
+# Parquet and .npz files
 
 
 def _read_parquet(path: Path, match: _Match) -> Rows:
@@ -427,24 +334,34 @@ def _read_parquet(path: Path, match: _Match) -> Rows:
     return _rows(titles, table.columns, match(titles), lambda row: f"row {row + 1}")
 
 
+def _is_plain(kind: Any) -> bool:
+    """Whether a column of this Arrow type has one number or name in each cell."""
+    is_bytes = pa.types.is_binary(kind) or pa.types.is_large_binary(kind)
+    return not (pa.types.is_nested(kind) or is_bytes or isinstance(kind, pa.BaseExtensionType))
+
+
 def _read_arrays(path: Path, match: _Match) -> Rows:
     with open_archive(path) as archive:
         titles = [archive.names[i] for i in match(archive.names).values()]
         arrays = archive.read(titles)
         others = {name: archive.vector(name) for name in archive.names if name not in titles}
+    first = arrays[titles[0]]
     for title, values in arrays.items():
         check_size("transitions", values.size)
         if values.shape[1:] not in ((), (1,)) or not values.ndim:
             raise ValueError(f"{title} must have an entry per transition, not shape {values.shape}")
         if values.dtype.kind not in "biufSU":
             raise ValueError(f"{title} must hold numbers or names, not {values.dtype}")
-        if len(values) != (count := len(arrays[titles[0]])):
-            raise ValueError(f"{title} has {len(values)} entries, and {titles[0]} {count}")
-    arrays |= {name: x for name, x in others.items() if x is not None and len(x) == count}
+        if len(values) != len(first):
+            raise ValueError(f"{title} has {len(values)} entries, and {titles[0]} {len(first)}")
+    arrays |= {name: x for name, x in others.items() if x is not None and len(x) == len(first)}
     titles = list(arrays)
     native = {"b": bool, "i": np.int64, "u": np.uint64, "f": np.float64, "S": object, "U": object}
     columns = [pa.chunked_array([x.ravel().astype(native[x.dtype.kind])]) for x in arrays.values()]
     return _rows(titles, columns, match(titles), lambda row: f"transition {row}")
+
+
+# Columns
 
 
 def _rows(
@@ -459,12 +376,6 @@ def _rows(
             named[name] = _as_text(columns[i])
     unread = [(title, columns[i]) for i, title in enumerate(titles) if i not in positions.values()]
     return Rows(named, unread, place)
-
-
-def _is_plain(kind: Any) -> bool:
-    """Whether a column of this Arrow type has one number or name in each cell."""
-    is_bytes = pa.types.is_binary(kind) or pa.types.is_large_binary(kind)
-    return not (pa.types.is_nested(kind) or is_bytes or isinstance(kind, pa.BaseExtensionType))
 
 
 def _as_text(column: Any) -> Any:
@@ -502,3 +413,113 @@ def _integer_labels(column: Any) -> Labels | None:
     if plain_length != pc.sum(pc.binary_length(column)).as_py():  # some are like 007
         return None
     return Labels(names, (np.cumsum(counts > 0, dtype=np.int32) - 1)[values])
+
+
+# Cells
+
+
+def names_in(cells: Any) -> Any:
+    """The `_tidied` cells, with accents and spaces in one form."""
+    if not pc.all(pc.string_is_ascii(cells), min_count=0).as_py():
+        composed = (unicodedata.normalize("NFC", cell) for cell in cells.to_pylist())
+        cells = pa.array([cell.replace("\xa0", " ").strip("\u200b\ufeff") for cell in composed])
+    return _tidied(cells)
+
+
+def integers_in(names: Any) -> Numbers:
+    """The integer that each name spells, or nan. 007 is a name, and beside a name, so is 1.0."""
+    values = _floats(names, _matching(names, _INTEGER))
+    others = np.isnan(values) & np.asarray(pc.not_equal(names, ""))
+    spelled = pc.replace_substring(names.filter(others), "−", "-")
+    if others.any() and _matching(spelled, _WHOLE).all():
+        whole = _numbers_in(spelled)
+        if (whole == np.floor(whole)).all():
+            values[others] = whole
+    return values
+
+
+def padded_decimals(cells: Any) -> NDArray[np.int32]:
+    """How many decimals a number has that ends in 0: 3 for 0.500 and for 50.0%. Otherwise 0."""
+    cells = pc.utf8_rtrim(cells, ' "')
+    is_percent = np.asarray(pc.ends_with(cells, "%"))
+    is_padded = np.asarray(pc.ends_with(pc.utf8_rtrim(cells, " %"), "0"))
+    digits = pc.replace_substring_regex(cells.filter(is_padded), r"^.*[.,](\d*)[ %]*$|^.*$", r"\1")
+    decimals = np.zeros(len(cells), dtype=np.int32)
+    decimals[is_padded] = np.asarray(pc.utf8_length(digits)) + 2 * is_percent[is_padded]
+    return decimals
+
+
+def _flags_in(names: Any) -> Numbers:
+    """1 for true, 0 for false or nothing, and nan for anything else."""
+    values = np.array([_FLAGS.get(name.lower(), _number(name)) for name in names.to_pylist()])
+    return np.where(np.isin(values, (0, 1)), values, np.nan)
+
+
+def _numbers_in(cells: Any) -> Numbers:
+    """Cells such as 0.25, 0,25, 25% and 1/4 as numbers. Anything else becomes nan."""
+    try:
+        return np.asarray(pc.cast(cells, pa.float64()))
+    except pa.ArrowInvalid:
+        cells = _tidied(cells)
+    plain = _matching(cells, _PLAIN)
+    values = _floats(pc.replace_substring(cells, ",", "."), plain)
+    if not plain.all():
+        others = cells.filter(~plain)
+        distinct = pc.unique(others)
+        numbers = np.array([_number(text) for text in distinct.to_pylist()])
+        values[~plain] = numbers[np.asarray(pc.index_in(others, distinct))]
+    return values
+
+
+def _ambiguous(cells: Any, separator: str) -> Mask:
+    """Which numbers, such as 1,250, have a mark that may group thousands.
+
+    It is a decimal mark if the other numbers use it so. Where none has a mark, semicolons between
+    the cells go with commas, and all else with points.
+    """
+    doubtful = _matching(cells, r"[^\d.,]*[1-9]\d{0,2}[.,]\d{3}[^\d.,eE]*")
+    if not doubtful.any():
+        return doubtful
+    others = cells.filter(~doubtful)
+    decimal = {mark for mark in ".," if _matching(others, f"[^{mark}]*[{mark}][^.,]*").any()}
+    grouping = {mark for mark in ".," if _matching(others, rf".*[{mark}]\d{{3}}[{mark}].*").any()}
+    decimal = decimal or {"," if separator == ";" else "."}
+    if len(decimal) > 1 or decimal & grouping:
+        return doubtful
+    has_decimal_mark: Mask = np.asarray(pc.match_substring(cells, decimal.pop()))
+    return doubtful & ~has_decimal_mark
+
+
+def _matching(cells: Any, pattern: str) -> Mask:
+    return np.asarray(pc.match_substring_regex(cells, f"^({pattern})$"))
+
+
+def _tidied(cells: Any) -> Any:
+    """Without blanks around them, or quotation marks that a blank hid from the parser."""
+    cells = pc.utf8_trim_whitespace(cells)
+    if pc.any(pc.starts_with(cells, '"')).as_py():
+        cells = pc.replace_substring_regex(cells, '^"([^"]*)"$', r"\1")
+    return cells
+
+
+def _floats(cells: Any, valid: Mask) -> Numbers:
+    values = np.full(len(cells), np.nan)
+    values[valid] = np.asarray(pc.cast(cells.filter(valid), pa.float64()))
+    return values
+
+
+def _number(text: str) -> float:
+    numerator, slash, denominator = text.replace("−", "-").partition("/")
+    try:
+        if slash:
+            return _decimal(numerator) / _decimal(denominator)
+        return _decimal(numerator[:-1]) / 100 if text.endswith("%") else _decimal(numerator)
+    except (ValueError, ZeroDivisionError):
+        return math.nan
+
+
+def _decimal(text: str) -> float:
+    text = text.strip()
+    if (match := _GROUPED.fullmatch(text)) and (match[1] not in ".," or match[2] or match[3]):
+        text = text.replace(match[1], "")
+    return float(text.replace(",", "."))

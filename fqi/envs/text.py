@@ -1,6 +1,6 @@
-"""Reading a user's text file, whichever system saved it.
+"""A user's text file: its encoding, the header of a table in it, and what the titles mean.
 
-Finding a table's header, and in it the columns under their usual names.
+None of this needs Arrow, which is slow to import, so a map loads without it.
 """
 
 import csv
@@ -21,6 +21,29 @@ MAX_TEXT_BYTES = 2**31
 
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
 _ASCII_SAMPLE_BYTES = 10_000  # the rest of such a file says nothing more about its encoding
+
+Chosen = Mapping[str, str | None]  # the user's own title for a column, or None for no such column
+
+TABLE_COLUMNS = ("state", "action", "next_state", "probability", "reward")
+ENDS = ("terminated", "done")  # they differ only in a log, at a time limit
+
+_SEPARATORS = ",;\t"
+_SEARCHED_LINES, _SEARCHED_BYTES = 100, 100_000
+
+# What each column may be called, as `title_key` spells it.
+_STATE, _ID = "(state|obs|observation)s?", "(id|idx|index)?"
+_BEFORE, _AFTER = "(from|source|current|cur|t)", "(next|new|to|target|prime|2|t1|tp1)"
+_SPELLINGS = {
+    "state": f"{_ID}{_BEFORE}?{_STATE}{_BEFORE}?{_ID}|s|st|from|sources?|src",
+    "action": f"{_ID}(action|act)s?t?{_ID}|a|at",
+    "next_state": f"{_ID}({_AFTER}{_STATE}|{_STATE}{_AFTER}){_ID}|s(next|prime|2|p|t1|tp1)"
+    "|nexts?|ns|to|successors?|targets?|destinations?|dest|dst",
+    "probability": "(transition|trans)?(probability|probabilities|proba|probs?)|p|pr",
+    "reward": "(reward|rew|rwd)s?t?|r|rt",
+    "terminated": "(is)?(terminated|terminates|termination|terminal|term|absorbing|absorbed)s?",
+    "done": "(is)?(done|episodeend)s?",
+    "truncated": "(is|timelimit)?(truncated|truncation|trunc|timeout)s?",
+}
 
 
 def read_utf8(path: Path) -> Text:
@@ -46,30 +69,6 @@ def read_utf8(path: Path) -> Text:
         raise ValueError(
             "it is not text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8"
         ) from None
-
-
-Chosen = Mapping[str, str | None]  # the user's own title for a column, or None for no such column
-
-TABLE_COLUMNS = ("state", "action", "next_state", "probability", "reward")
-ENDS = ("terminated", "done")  # they differ only in a log, at a time limit
-
-_SEPARATORS = ",;\t"
-_SEARCHED_LINES, _SEARCHED_BYTES = 100, 100_000
-
-# What each column may be called, as `title_key` spells it.
-_STATE, _ID = "(state|obs|observation)s?", "(id|idx|index)?"
-_BEFORE, _AFTER = "(from|source|current|cur|t)", "(next|new|to|target|prime|2|t1|tp1)"
-_SPELLINGS = {
-    "state": f"{_ID}{_BEFORE}?{_STATE}{_BEFORE}?{_ID}|s|st|from|sources?|src",
-    "action": f"{_ID}(action|act)s?t?{_ID}|a|at",
-    "next_state": f"{_ID}({_AFTER}{_STATE}|{_STATE}{_AFTER}){_ID}|s(next|prime|2|p|t1|tp1)"
-    "|nexts?|ns|to|successors?|targets?|destinations?|dest|dst",
-    "probability": "(transition|trans)?(probability|probabilities|proba|probs?)|p|pr",
-    "reward": "(reward|rew|rwd)s?t?|r|rt",
-    "terminated": "(is)?(terminated|terminates|termination|terminal|term|absorbing|absorbed)s?",
-    "done": "(is)?(done|episodeend)s?",
-    "truncated": "(is|timelimit)?(truncated|truncation|trunc|timeout)s?",
-}
 
 
 @dataclass(frozen=True)
@@ -127,13 +126,17 @@ def match_columns(
             f"; name it with --columns {missing[0]}=TITLE"
         )
     if "reward" in optional and "reward" not in {*positions, *chosen}:
-        keys = {title_key(titles[i]): titles[i] for i in unread}
-        if near := difflib.get_close_matches("reward", keys, n=1, cutoff=0.8):
-            raise ValueError(
-                f"{keys[near[0]]!r} may be the reward; say so with --columns "
-                f"reward={keys[near[0]]!r}, or ignore it with --columns reward=none"
-            )
+        _refuse_misspelt_reward([titles[i] for i in unread])
     return positions
+
+
+def meaning(title: str) -> str | None:
+    """The column that a title usually stands for."""
+    key = title_key(title)
+    for column, spellings in _SPELLINGS.items():
+        if re.fullmatch(spellings, key):
+            return column
+    return None
 
 
 def title_key(title: str) -> str:
@@ -146,12 +149,6 @@ def _letters(title: str) -> str:
     return re.sub(r"[\W_]", "", title)
 
 
-def meaning(title: str) -> str | None:
-    """The column that a title usually stands for."""
-    key = title_key(title)
-    return next((column for column, names in _SPELLINGS.items() if re.fullmatch(names, key)), None)
-
-
 def _only(positions: list[int], titles: Sequence[str], column: str) -> int:
     if len(positions) > 1:
         first, second = (titles[i] for i in positions[:2])
@@ -160,3 +157,14 @@ def _only(positions: list[int], titles: Sequence[str], column: str) -> int:
             f"rename one, or choose with --columns {column}=TITLE"
         )
     return positions[0]
+
+
+def _refuse_misspelt_reward(unread: Sequence[str]) -> None:
+    """A data set may lack rewards, so a misspelt title would otherwise pass unnoticed."""
+    by_key = {title_key(title): title for title in unread}
+    if near := difflib.get_close_matches("reward", by_key, n=1, cutoff=0.8):
+        title = by_key[near[0]]
+        raise ValueError(
+            f"{title!r} may be the reward; say so with --columns reward={title!r}, "
+            "or ignore it with --columns reward=none"
+        )

@@ -136,7 +136,8 @@ def _check_steps(env: Any, table: dict[tuple[int, int], Any]) -> None:
 
 def _reset(env: Any, seed: int | None = None) -> int:
     try:
-        return int(_answer("reset", env.reset(seed=seed), 2)[0])
+        state, _ = _answer("reset", env.reset(seed=seed), 2)
+        return int(state)
     except TypeError as error:
         raise ValueError(f"its reset does not follow Gymnasium's interface: {error}") from None
 
@@ -190,7 +191,8 @@ def _listed(env: Any) -> dict[str, Any]:
             raise ValueError(f"P leads to state {s!r}, which is not in {env.observation_space}")
         return table[s, a]
 
-    return enumerate_steps(step, _initial(env), _members(env.action_space), 10**9)[1]
+    _, listed = enumerate_steps(step, _initial(env), _members(env.action_space), max_states=10**9)
+    return listed
 
 
 def _members(space: Any) -> range:
