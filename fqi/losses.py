@@ -25,13 +25,30 @@ __all__ = [
 
 
 def mse(prediction: Tensor, target: Tensor) -> Tensor:
-    """(prediction - target)², in the shape of its arguments."""
+    """(prediction - target)².
+
+    Args:
+        prediction: The values to fit, in any shape.
+        target: What they should be, in the same shape.
+
+    Returns:
+        The loss of each sample, in that shape.
+    """
     _check_shape("prediction", prediction, "target", target.shape)
     return (prediction - target.detach()).square()
 
 
 def huber(prediction: Tensor, target: Tensor, *, delta: float = 1.0) -> Tensor:
-    """With e = |prediction - target|: e²/2 up to `delta`, and delta (e - delta/2) beyond."""
+    """With e = |prediction - target|: e²/2 up to `delta`, and delta (e - delta/2) beyond.
+
+    Args:
+        prediction: The values to fit, in any shape.
+        target: What they should be, in the same shape.
+        delta: Where the square gives way to a line.
+
+    Returns:
+        The loss of each sample, in that shape.
+    """
     _check_shape("prediction", prediction, "target", target.shape)
     return huber_loss(
         prediction, target.detach(), reduction="none", delta=POSITIVE.number("delta", delta)
@@ -41,7 +58,14 @@ def huber(prediction: Tensor, target: Tensor, *, delta: float = 1.0) -> Tensor:
 def cql(prediction: Tensor, target: Tensor, *, q: Tensor, c: float = 0.1) -> Tensor:
     """mse + c (logsumexp_a Q(s,·) - Q(s,a)): conservative Q-learning (Kumar et al., 2020).
 
-    `prediction` is Q(s,a), (B,), and `q` is Q(s,·), (B, A), with -inf at forbidden actions.
+    Args:
+        prediction: Q(s,a), (B,).
+        target: What it should be, (B,).
+        q: Q(s,·), (B, A), with -inf at forbidden actions.
+        c: The weight of the penalty.
+
+    Returns:
+        The loss of each sample, (B,).
     """
     if q.shape[:-1] != prediction.shape:
         raise ValueError(f"q has shape {tuple(q.shape)}, but prediction {tuple(prediction.shape)}")
@@ -49,7 +73,15 @@ def cql(prediction: Tensor, target: Tensor, *, q: Tensor, c: float = 0.1) -> Ten
 
 
 def cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
-    """-Σ target log softmax(logits), over the last axis of both."""
+    """-Σ target log softmax(logits), over the last axis of both.
+
+    Args:
+        logits: (B, N).
+        target: Probabilities, (B, N).
+
+    Returns:
+        The loss of each sample, (B,).
+    """
     _check_shape("logits", logits, "target", target.shape)
     log_policy = logits.log_softmax(-1).masked_fill(target == 0, 0)  # so that 0 log 0 = 0
     return -(target.detach() * log_policy).sum(-1)
@@ -58,8 +90,16 @@ def cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
 def categorical_projection(probabilities: Tensor, values: Tensor, *, atoms: Tensor) -> Tensor:
     """C51's target (Bellemare et al., 2017): `probabilities` of `values`, moved onto `atoms`.
 
-    c_i = Σ_j p_j max(0, 1 - |clip(v_j) - z_i| / Δz). The atoms z are evenly spaced, (N,), and the
-    rest are (B, N). This form loses no mass where a value lies exactly on an atom.
+    c_i = Σ_j p_j max(0, 1 - |clip(v_j) - z_i| / Δz). This form loses no mass where
+    a value lies exactly on an atom.
+
+    Args:
+        probabilities: p, (B, N).
+        values: v, (B, N).
+        atoms: z, evenly spaced, (N,).
+
+    Returns:
+        The probability of each atom, (B, N).
     """
     _check_shape("probabilities", probabilities, "values", values.shape)
     spacing = (atoms[-1] - atoms[0]) / (len(atoms) - 1)
@@ -72,7 +112,15 @@ def categorical_projection(probabilities: Tensor, values: Tensor, *, atoms: Tens
 def quantile_huber(quantiles: Tensor, target: Tensor, *, delta: float = 1.0) -> Tensor:
     """Σ_i mean_j |τ_i - [T_j < θ_i]| huber(θ_i, T_j), with τ_i = (i + ½) / N (Dabney et al., 2018).
 
-    `quantiles` θ and `target` T are (B, N). Neither is sorted: a quantile's place is its τ.
+    Neither θ nor T is sorted: a quantile's place is its τ.
+
+    Args:
+        quantiles: θ, (B, N).
+        target: T, (B, N).
+        delta: That of the Huber loss.
+
+    Returns:
+        The loss of each sample, (B,).
     """
     _check_shape("quantiles", quantiles, "target", target.shape)
     count = quantiles.shape[-1]
@@ -83,38 +131,60 @@ def quantile_huber(quantiles: Tensor, target: Tensor, *, delta: float = 1.0) -> 
 
 
 def policy_gradient(logits: Tensor, action: Tensor, advantage: Tensor) -> Tensor:
-    """-advantage log π(action), where π = softmax(logits). `logits` is (B, A), the rest (B,)."""
+    """-advantage log π(action), where π = softmax(logits).
+
+    Args:
+        logits: (B, A).
+        action: The action that was taken, (B,).
+        advantage: Its advantage, (B,).
+
+    Returns:
+        The loss of each sample, (B,).
+    """
     _check_shape("action", action, "the logits of one action", logits.shape[:-1])
     _check_shape("advantage", advantage, "action", action.shape)
     return -advantage.detach() * logits.log_softmax(-1).gather(-1, action[..., None])[..., 0]
 
 
 def entropy(logits: Tensor) -> Tensor:
-    """-Σ π log π, where π = softmax(logits)."""
+    """-Σ π log π, where π = softmax(logits).
+
+    Args:
+        logits: (B, A).
+
+    Returns:
+        The entropy of each row, (B,).
+    """
     log_policy = logits.log_softmax(-1)
     return -(log_policy.exp() * log_policy.clamp(min=torch.finfo(logits.dtype).min)).sum(-1)
 
 
 def square_or_abs(prediction: Tensor, target: Tensor) -> Tensor:
-    """min(e², |e|), with e = prediction - target. Unlike Huber's, its slope halves at |e| = 1."""
+    """min(e², |e|), with e = prediction - target. Unlike Huber's, its slope halves at |e| = 1.
+
+    Args:
+        prediction: The values to fit, in any shape.
+        target: What they should be, in the same shape.
+
+    Returns:
+        The loss of each sample, in that shape.
+    """
     _check_shape("prediction", prediction, "target", target.shape)
     size = (prediction - target.detach()).abs()
     return size * size.clamp(max=1)
 
 
 def kl_divergence(logits: Tensor, target_logits: Tensor) -> Tensor:
-    """KL(target ‖ π) = Σ target (log target - log π), of the softmaxes over the last axis."""
+    """KL(target ‖ π) = Σ target (log target - log π), of the softmaxes over the last axis.
+
+    Args:
+        logits: Those of π, (B, A).
+        target_logits: Those of the target, (B, A).
+
+    Returns:
+        The divergence of each row, (B,).
+    """
     return cross_entropy(logits, target_logits.softmax(-1)) - entropy(target_logits.detach())
-
-
-def checked_per_sample(answer: object, prediction: Tensor) -> Tensor:
-    """What a user's loss returned, if it is what a loss must return."""
-    if not isinstance(answer, Tensor) or answer.shape != prediction.shape:
-        got = tuple(answer.shape) if isinstance(answer, Tensor) else type(answer).__name__
-        raise ValueError(f"it must return a tensor with one value per sample, not {got}")
-    if not answer.requires_grad:
-        raise ValueError("its result has no gradient; compute it in torch throughout")
-    return answer
 
 
 def _check_shape(name: str, tensor: Tensor, other: str, shape: torch.Size) -> None:

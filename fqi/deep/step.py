@@ -7,6 +7,8 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from fqi.learning.returns import lambda_returns
+
 Array = NDArray[Any]
 Flags = NDArray[np.bool_]
 
@@ -73,3 +75,16 @@ def with_last_observations(observation: Array, reset: Flags, info: dict[str, Any
     for i in np.flatnonzero(reset):
         true_next[i] = info["final_obs"][i]
     return true_next
+
+
+def step_returns(
+    steps: Sequence[Step], next_value: Array, *, discount: float, td_lambda: float
+) -> Array:
+    """The λ-returns of T steps of P environments, (T, P)."""
+    return lambda_returns(
+        np.array([step.reward for step in steps]),
+        np.array([discount * ~step.terminated for step in steps]),
+        next_value,
+        ended=np.array([step.terminated | step.truncated for step in steps]),
+        td_lambda=td_lambda,
+    )

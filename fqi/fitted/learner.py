@@ -36,6 +36,7 @@ class Learner:
     tables: list[Table]  # each estimator's output, clipped to ±max_q
     q: Table  # their mean
     size: float  # max|Q| before clipping, which is not finite if any of Q is not
+    _hidden: Any
 
     def __init__(self, plan: Plan, estimators: Sequence[Projector]) -> None:
         self.estimators = estimators

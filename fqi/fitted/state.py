@@ -156,6 +156,8 @@ class Context:
         ```
     """
 
+    __slots__ = ("_rng", "_state")
+
     def __init__(self, state: State, rng: np.random.Generator) -> None:
         self._state, self._rng = state, rng
 

@@ -1,4 +1,4 @@
-"""Torch modules."""
+"""Torch layers and networks, for the torch projector and for the deep agents."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence

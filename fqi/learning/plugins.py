@@ -11,7 +11,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fqi.losses import checked_per_sample
 from fqi.registry import parameters_of
 
 Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -24,7 +23,12 @@ def checked_loss(function: Callable[..., Any]) -> Loss:
 
     def per_sample(prediction: Tensor, target: Tensor, q: Tensor) -> Tensor:
         answer = function(prediction, target, q=q) if takes_q else function(prediction, target)
-        return checked_per_sample(answer, prediction)
+        if not isinstance(answer, Tensor) or answer.shape != prediction.shape:
+            got = tuple(answer.shape) if isinstance(answer, Tensor) else type(answer).__name__
+            raise ValueError(f"it must return a tensor with one value per sample, not {got}")
+        if not answer.requires_grad:
+            raise ValueError("its result has no gradient; compute it in torch throughout")
+        return answer
 
     return per_sample
 

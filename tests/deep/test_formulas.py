@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from torch import tensor
 
 from fqi import losses
-from fqi.deep.returns import lambda_returns
 from fqi.learning.networks import NatureConvolutions, NoisyLinear
+from fqi.learning.returns import lambda_returns
 
 REWARD, VALUE = np.array([1.0, 0, 2]), np.array([0.5, 1, 1.5, 2])
 

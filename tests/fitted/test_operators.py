@@ -1,5 +1,8 @@
 """Each operator and loss against its definition, and the property that it exists for."""
 
+import io
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +11,7 @@ from scipy.special import xlogy
 
 import fqi
 from fqi.fitted.operators import Double
+from fqi.fitted.result import ArrayWriter
 
 from dense import random_problem
 from examples import from_rows, watch
@@ -96,7 +100,9 @@ def test_double_exports_the_mean_of_its_networks(backend):
     result = run(operator="double", arch="5", optimizer="adam", backend=backend, iterations=2)
     q = result.network(torch.tensor(MDP.features)).detach().numpy()
     assert_allclose(q[MDP.allowed], result.q[MDP.allowed], atol=1e-5)
-    saved = {name.removeprefix("network.") for name in result._arrays() if "network." in name}
+    ArrayWriter(Path()).write(file := io.BytesIO(), result)
+    file.seek(0)
+    saved = {name.removeprefix("network.") for name in np.load(file) if "network." in name}
     assert saved == set(result.network.state_dict())
 
 

@@ -41,9 +41,8 @@ from fqi.deep.agents.optimizing import (
     states_of,
 )
 from fqi.deep.bodies import Decoder, newest_frames
-from fqi.deep.returns import step_returns
 from fqi.deep.settings import as_input
-from fqi.deep.step import Array, Flags, Step, joined
+from fqi.deep.step import Array, Flags, Step, joined, step_returns
 from fqi.deep.trajectories import trajectories_file
 from fqi.fields import one_of, setting
 

@@ -39,8 +39,7 @@ from fqi.deep.agents.actor_critic import (
 from fqi.deep.agents.optimizing import Parts, load_states, make_optimizer, states_of
 from fqi.deep.processes import PROCESSES, Player, Report, Weights, Work, as_arrays
 from fqi.deep.replay import N_STEPS
-from fqi.deep.returns import step_returns
-from fqi.deep.step import Array, Flags, Step
+from fqi.deep.step import Array, Flags, Step, step_returns
 from fqi.fields import BATCH_SIZES, setting
 
 

@@ -26,10 +26,10 @@ from fqi.deep.agents.optimizing import (
     make_optimizer,
     states_of,
 )
-from fqi.deep.returns import lambda_returns
 from fqi.deep.settings import Settings
 from fqi.deep.step import Array, Flags, Step, joined
 from fqi.fields import one_of, setting
+from fqi.learning.returns import lambda_returns
 
 _RMSPROP_EPS = 1e-5
 

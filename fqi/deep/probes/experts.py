@@ -26,7 +26,6 @@ from fqi.deep.envs.vector import GymEnvironments
 from fqi.deep.evaluation import games, greedy_policy, play
 from fqi.deep.formats import OFFSETS
 from fqi.deep.plan import Plan
-from fqi.deep.returns import lambda_returns
 from fqi.deep.step import Array, Environments, Flags, Step
 from fqi.deep.trajectories import (
     Trajectories,
@@ -36,6 +35,7 @@ from fqi.deep.trajectories import (
 )
 from fqi.files import expand_home
 from fqi.gym import MDPEnv
+from fqi.learning.returns import lambda_returns
 from fqi.mdp import MDP, Table
 from fqi.registry import SourceFile
 

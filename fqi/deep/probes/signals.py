@@ -28,8 +28,8 @@ from fqi.deep.agents.a2c import A2C, Variance
 from fqi.deep.bodies import Decoder, make_body, newest_frames
 from fqi.deep.probes.actors import Actor, StateSet
 from fqi.deep.probes.playback import Film
-from fqi.deep.returns import lambda_returns
 from fqi.deep.step import Array, Environments, Flags, Step
+from fqi.learning.returns import lambda_returns
 
 _EPISODE_STEPS = 400
 _ROLLOUT_STEPS = 30
