@@ -21,17 +21,17 @@ import pandas as pd
 
 from fqi.analysis.columns import Floats, Names, as_list, check_name, has_kinds, setting_names
 from fqi.analysis.folders import OTHER, UNKNOWN
+from fqi.fields import log_settings
+from fqi.fitted.settings import Settings
 from fqi.run_folder import AUTOMATIC, DEEP, DIGEST_SUFFIX, FITTED, KIND, MISHAPS, without_folders
 
 AUTO = "auto"  # the label of a value that fqi chose
 MAX_ENVS_APART = 24  # that get a panel each
 ENV_SETTINGS = ("discount", "horizon")  # they belong to an environment, unless they vary within it
 
-# These change no result: ours only add to the logs, and other loggers' name a single run.
-_IDLE = re.compile(
-    r"diagnostic|log_proj_qstar|snapshot_every|(.*\.)?"
-    r"(seed|exp_name|exp_id|unique_id|uuid|log_dir)"
-)
+_LOG_SETTINGS = log_settings(Settings)
+# These name a single run, here or in another logger's folder.
+_RUN_NAMES = re.compile(r"(.*\.)?(seed|exp_name|exp_id|unique_id|uuid|log_dir)")
 _DIGEST_LETTERS = 6
 _NUMBER = re.compile(r"((?:^-)?[0-9]+(?:\.[0-9]+)?(?:e[-+]?[0-9]+)?)")
 
@@ -142,7 +142,7 @@ def group_runs(results: pd.DataFrame, named: Names = (), pool: Names = ()) -> Gr
     settings = [
         name
         for name in recorded
-        if name not in ("env", "agent") and (name in versioned or not _IDLE.fullmatch(name))
+        if name not in ("env", "agent") and (name in versioned or _may_change_results(name))
     ]
     automatic = _find_automatic(first, used, settings)
     runs = _with_auto_labels(used, automatic, named)
@@ -242,6 +242,10 @@ def _mean(values: Sequence[Any]) -> Any:
 
 
 # Values that fqi chose
+
+
+def _may_change_results(setting: str) -> bool:
+    return setting not in _LOG_SETTINGS and not _RUN_NAMES.fullmatch(setting)
 
 
 def _find_automatic(first: pd.DataFrame, used: pd.DataFrame, settings: list[str]) -> pd.DataFrame:

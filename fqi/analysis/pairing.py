@@ -21,7 +21,8 @@ from fqi.analysis.columns import Names, check_name, setting_names
 from fqi.analysis.folders import UNKNOWN
 from fqi.analysis.groups import Grouping, as_text, group_runs, number_cells
 from fqi.analysis.statistics import MEAN, Average, estimate_runs, final_values, keys_as_given
-from fqi.fitted.catalog import DATA, DATA_SETTINGS
+from fqi.fields import idle_settings
+from fqi.fitted.settings import Settings
 from fqi.run_folder import CUT_SHORT, DAMAGED
 
 _MAX_NAMED = 20  # runs for each reason why they were left out
@@ -258,18 +259,13 @@ def _find_unread(
 
 def _unread(settings: Mapping[str, Any]) -> set[str]:
     """The settings that a run never read, as far as built-ins say. A plugin might read any."""
-    if settings.get("agent") is None:
-        name, arguments = DATA.parse(settings.get("data") or "")
-        if name not in DATA.builtins or "minibatches" in arguments:
+    record: type = Settings
+    if settings.get("agent") is not None:
+        from fqi.deep.catalog import AGENTS
+        from fqi.deep.plan import settings_class
+
+        if settings["agent"] not in AGENTS.builtins:
             return set()
-        return set(DATA_SETTINGS) - set(DATA.builtins[name].traits)
-
-    from fqi.deep.catalog import AGENTS
-    from fqi.deep.plan import settings_class
-
-    if settings["agent"] not in AGENTS.builtins:
-        return set()
-    declared = fields(settings_class(AGENTS.resolve(settings["agent"])))
-    run = SimpleNamespace(**{field.name: settings.get(field.name) for field in declared})
-    conditions = {field.name: field.metadata.get("only_with") for field in declared}
-    return {name for name, when in conditions.items() if when and not when[1](run)}
+        record = settings_class(AGENTS.resolve(settings["agent"]))
+    run = SimpleNamespace(**{field.name: settings.get(field.name) for field in fields(record)})
+    return set(idle_settings(record, run))

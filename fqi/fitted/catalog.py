@@ -1,7 +1,7 @@
 """The built-in parts by name, as plain data.
 
 Traits: "oracle" uses Q*, and "model" the true transition probabilities, which no real agent has.
-"entropy" needs ent_wt above 0. A data source also lists the settings that it reads.
+"entropy" needs ent_wt above 0.
 """
 
 from typing import Any
@@ -80,16 +80,13 @@ SCHEMES = Registry(
     },
 )
 
-_SAMPLING = ("num_samples", "sampling_policy")
-DATA_SETTINGS = (*_SAMPLING, "batch_size", "buffer_size")
-
 DATA = Registry(
     "data",
     "fqi.data",
     {
         "exact": _entry("data:exact", "the expected target on every pair", "model", "exact"),
-        "sampled": _entry("data:Sampled", "new samples in each iteration", *_SAMPLING),
-        "replay": _entry("data:Replay", "minibatches from a buffer of those", *DATA_SETTINGS),
+        "sampled": _entry("data:Sampled", "new samples in each iteration"),
+        "replay": _entry("data:Replay", "minibatches from a buffer of those"),
         "offline": _entry("data:Offline", "one fixed set: offline(recipe='mixture', steps=10000)"),
     },
 )
