@@ -18,7 +18,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import fqi
 from fqi.fields import SEEDS
 from fqi.logger import Row, format_row
 from fqi.run_folder import DAMAGED, DONE, STATUSES
@@ -29,6 +28,7 @@ from fqi.runs.job import (
     Job,
     Outcome,
     Report,
+    Result,
     check_locks,
     is_running,
     source_digest,
@@ -151,7 +151,7 @@ def execute(jobs: Sequence[Job], options: Options) -> int:
         print(f"Would make {_plural(len(pending), 'run')}")
     elif skipped:
         print(f"Skipping {_plural(len(skipped), 'finished run')}; --rerun redoes them", flush=True)
-    if edited := sum(map(_is_of_edited_code, skipped)):
+    if edited := _count_of_edited_code(skipped):
         warnings.warn(
             f"fqi's own code has been edited since it made {edited} of them", stacklevel=1
         )
@@ -181,10 +181,13 @@ def _check_devices(jobs: Iterable[Job]) -> None:
         checked_device(device)
 
 
-def _is_of_edited_code(result: Mapping[str, Any]) -> bool:
+def _count_of_edited_code(results: Iterable[Result]) -> int:
     """Another release that changed a run's results has made it another run. An edit has not."""
-    is_this_release = result.get("versions", {}).get("fqi") == fqi.__version__
-    return is_this_release and result.get("source_digest") != source_digest()
+    from importlib.metadata import version
+
+    release = version("fqi")
+    ours = [result for result in results if result.get("versions", {}).get("fqi") == release]
+    return sum(result.get("source_digest") != source_digest() for result in ours)
 
 
 def _check_writable(out: Path) -> None:
