@@ -54,7 +54,7 @@ def test_without_steps_no_bit_changes(update, optimizer):
             [both] * 3, rel=1e-3
         )
     else:
-        assert (ctx._state.recorded, it._outputs, it._steps) == ({}, [], [])
+        assert (ctx._state.recorded, it._forwards, it._steps) == ({}, [], [])
 
 
 def test_a_dry_update_does_not_imitate_either(tmp_path):

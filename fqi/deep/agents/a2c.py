@@ -1,8 +1,4 @@
-"""A2C's settings. The defaults are those for images.
-
-The parts that A2C's switches add. T is a rollout's length, and P the number of environments.
-
-Synchronous advantage actor-critic (Mnih et al., 2016), on T steps of P environments.
+"""Synchronous advantage actor-critic (Mnih et al., 2016), on T steps of P environments.
 
     A = (G - V) / σ,   loss = -mean(A log π(a)) + value_wt mean(A²) - ent_wt mean(H(π))
 
@@ -13,7 +9,7 @@ trajectory mask that it had.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -21,7 +17,7 @@ from torch import Tensor, nn
 
 from fqi import losses
 from fqi.checks import FRACTION, NON_NEGATIVE, POSITIVE, Interval, switch
-from fqi.deep.actions import among, draw_actions
+from fqi.deep.actions import among, best_actions, draw_actions
 from fqi.deep.agent import Context
 from fqi.deep.agents.actor_critic import (
     DEMONSTRATIONS,
@@ -56,6 +52,8 @@ _PREDICTING = "--predict-frames", lambda settings: settings.predict_frames
 
 @dataclass(frozen=True, kw_only=True)
 class A2CSettings(ImitationSettings):
+    """The defaults are those for images."""
+
     n_steps: int = setting(5, "steps of each env in an update", Interval(1, 10**4).integer)
     td_lambda: float = setting(1.0, "λ: 1 gives n-step returns, and less GAE", FRACTION.number)
     value_wt: float = setting(0.5, "the weight of the critic's loss", NON_NEGATIVE.number)
@@ -98,6 +96,163 @@ class A2CSettings(ImitationSettings):
     curiosity_wt: float = setting(
         1e-4, "its weight in the actor's advantage", NON_NEGATIVE.number, only_with=_PREDICTING
     )
+
+
+class Forward(NamedTuple):
+    """The network's pass that chose one step's actions, with its graph."""
+
+    features: Tensor  # (P, F)
+    logits: Tensor  # (P, A)
+    unscaled_values: Tensor  # (P,)
+
+
+class A2C:
+    Settings = A2CSettings
+    defaults: ClassVar[dict[str, Any]] = {"num_envs": 16}
+    small_defaults: ClassVar[dict[str, Any]] = {
+        "steps": 300_000,
+        "n_steps": 32,
+        "td_lambda": 0.5,
+        "ent_wt": 1.0,
+        "lr": 5e-3,
+        "normalize_returns": True,
+        "anneal": True,
+    }
+
+    def __init__(self, ctx: Context) -> None:
+        settings: A2CSettings = ctx.settings
+        self._ctx, self.settings = ctx, settings
+        mean_mask = TrajectoryMask.MEAN if settings.trajectory_mask else None
+        self.network = ActorCritic(ctx, mean_mask=mean_mask).to(ctx.device)
+        width = self.network.actor.in_features
+        self._mask = TrajectoryMask(ctx, width) if settings.trajectory_mask else None
+        self._parameters = list(self.network.parameters())
+        self.predictor: FramePredictor | None = None
+        if settings.predict_frames:
+            self.predictor = FramePredictor(ctx, width).to(ctx.device)
+            self._parameters += self.predictor.parameters()
+        self._optimizer = make_optimizer(
+            settings.optimizer,
+            self._parameters,
+            settings.lr,
+            eps=settings.optimizer_eps,
+            rmsprop_alpha=settings.rmsprop_alpha,
+            momentum=settings.momentum,
+        )
+        self._parts: dict[str, Any] = {"network": self.network, "optimizer": self._optimizer}
+        if self.predictor:
+            self._parts["predictor"] = self.predictor
+        self._dry_gradients = Variance()
+        self._demonstrations = read_demonstrations(ctx)
+        self._forwards: list[Forward] = []  # of the rollout so far
+        self._steps: list[Step] = []
+
+    def act(
+        self, observations: Array, *, greedy: bool = False, allowed: Flags | None = None
+    ) -> Array:
+        if greedy:
+            logits, _ = self._evaluate(observations)
+            return best_actions(logits, allowed)
+        learns = self.settings.update != "none"
+        with torch.set_grad_enabled(learns):
+            seen = self._ctx.tensor(observations)
+            features = self.network.body(seen)
+            mask = self._mask.value if self._mask else None
+            all_logits, unscaled_values = self.network.heads(seen, features, mask)
+            forward = Forward(features, among(all_logits, allowed), unscaled_values)
+        if learns:
+            self._forwards.append(forward)
+        return draw_actions(forward.logits, self._ctx.rng)
+
+    def learn(self, step: Step) -> None:
+        if self._mask:
+            self._mask.redraw(step.terminated | step.truncated)
+        if self.settings.update == "none":
+            return
+        self._steps.append(step)
+        if len(self._steps) < self.settings.n_steps:
+            return
+
+        if self.settings.update == "dry":
+            self._measure_gradient(self._loss())
+        else:
+            self._descend(self._loss())
+        self._forwards, self._steps = [], []
+        imitation = imitation_loss(self.network, self._demonstrations, self._ctx)
+        if imitation is not None:
+            self._descend(imitation)
+
+    def _loss(self) -> Tensor:
+        """Of the rollout. Every tensor here starts with the axes (T, P)."""
+        ctx, settings, scale = self._ctx, self.settings, self.network.scale
+        logits = torch.stack([forward.logits for forward in self._forwards])
+        unscaled_values = torch.stack([forward.unscaled_values for forward in self._forwards])
+        action = ctx.tensor([step.action for step in self._steps])
+
+        returns = ctx.tensor(self._returns(scale(unscaled_values).numpy(force=True)))
+        if settings.update == "step" or not scale.is_measured:
+            scale.add(returns)
+        values = scale(unscaled_values)
+        advantage = (returns - values) / scale.unit
+        if settings.max_advantage:
+            advantage = advantage.clamp(-settings.max_advantage, settings.max_advantage)
+
+        terms = {}
+        if self.predictor:
+            features = [forward.features for forward in self._forwards]
+            error = self.predictor.rollout_errors(features, self._steps)
+            advantage = advantage + settings.curiosity_wt * error
+            terms["loss_prediction"] = settings.prediction_wt * error.mean()
+            ctx.record("prediction_error", error.mean())
+        terms["loss_policy"] = losses.policy_gradient(logits, action, advantage).mean()
+        value_error = losses.mse(values / scale.unit, returns / scale.unit).mean()
+        terms["loss_value"] = settings.value_wt * value_error
+        ent_wt = present_ent_wt(ctx) if settings.update == "step" else settings.ent_wt
+        return logged_loss(
+            ctx, terms, logits, ent_wt=ent_wt, advantage=advantage, values=values, returns=returns
+        )
+
+    def _returns(self, values: Array) -> Array:
+        """The next state's value is the next step's, except where an episode was cut off."""
+        steps, discount = self._steps, self._ctx.discount
+        next_value = np.concatenate([values[1:], [self._values(steps[-1].next_observation)]])
+        bootstrap_where_cut(next_value, steps[:-1], self._values)
+        return step_returns(steps, next_value, discount=discount, td_lambda=self.settings.td_lambda)
+
+    def _descend(self, loss: Tensor) -> None:
+        self._differentiate(loss)
+        anneal_lr(self._optimizer, self._ctx)
+        self._optimizer.step()
+
+    def _differentiate(self, loss: Tensor) -> None:
+        differentiate(self._optimizer, loss)
+        decoder = self.predictor.parameters() if self.predictor else ()
+        self.network.clip(self.settings.max_grad_norm, with_actor=decoder)
+
+    def _measure_gradient(self, loss: Tensor) -> None:
+        """A dry update. The weights stand still, so all its gradients estimate the same one."""
+        self._differentiate(loss)
+        gradient = torch.cat([x.grad.flatten() for x in self._parameters if x.grad is not None])
+        self._dry_gradients.add(gradient)
+        self._ctx.record("grad_norm", gradient.norm())
+        if self._dry_gradients.count > 1:
+            self._ctx.record("grad_variance", self._dry_gradients.mean_variance(), n=1)
+
+    @torch.no_grad()
+    def _evaluate(self, observations: Array) -> tuple[Array, Array]:
+        logits, values = self.network.eval()(self._ctx.tensor(observations))
+        self.network.train()
+        return logits.numpy(force=True), values.numpy(force=True)
+
+    def _values(self, observations: Array) -> Array:
+        _, values = self._evaluate(observations)
+        return values
+
+    def get_state(self) -> dict[str, Any]:
+        return states_of(self._parts)
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        load_states(self._parts, state)
 
 
 class TrajectoryMask:
@@ -156,136 +311,3 @@ class Variance:
     def mean_variance(self) -> Tensor:
         """The mean of the coordinates' unbiased variances."""
         return self._squares / (self.count - 1)
-
-
-class A2C:
-    Settings = A2CSettings
-    defaults: ClassVar[dict[str, Any]] = {"num_envs": 16}
-    small_defaults: ClassVar[dict[str, Any]] = {
-        "steps": 300_000,
-        "n_steps": 32,
-        "td_lambda": 0.5,
-        "ent_wt": 1.0,
-        "lr": 5e-3,
-        "normalize_returns": True,
-        "anneal": True,
-    }
-
-    def __init__(self, ctx: Context) -> None:
-        self._ctx, settings = ctx, ctx.settings
-        self.settings: A2CSettings = settings
-        masks, predicts = settings.trajectory_mask, settings.predict_frames
-        self.network = ActorCritic(ctx, mean_mask=TrajectoryMask.MEAN if masks else None)
-        width = self.network.to(ctx.device).actor.in_features
-        self._mask = TrajectoryMask(ctx, width) if masks else None
-        self.predictor = FramePredictor(ctx, width).to(ctx.device) if predicts else None
-        self._parameters = list(self.network.parameters())
-        self._parameters += self.predictor.parameters() if self.predictor else []
-        self._optimizer = make_optimizer(
-            settings.optimizer,
-            self._parameters,
-            settings.lr,
-            eps=settings.optimizer_eps,
-            rmsprop_alpha=settings.rmsprop_alpha,
-            momentum=settings.momentum,
-        )
-        self._parts: dict[str, Any] = {"network": self.network, "optimizer": self._optimizer}
-        self._parts |= {"predictor": self.predictor} if self.predictor else {}
-        self._dry_gradients = Variance()
-        self._demonstrations = read_demonstrations(ctx)
-        self._outputs: list[tuple[Tensor, Tensor]] = []
-        self._features: list[Tensor] = []
-        self._steps: list[Step] = []
-
-    def act(
-        self, observations: Array, *, greedy: bool = False, allowed: Flags | None = None
-    ) -> Array:
-        if greedy:
-            return among(self._evaluate(observations)[0], allowed).argmax(axis=1)  # type: ignore[no-any-return]
-        with torch.set_grad_enabled(learns := self.settings.update != "none"):
-            features = self.network.body(seen := self._ctx.tensor(observations))
-            outputs = self.network.heads(seen, features, self._mask.value if self._mask else None)
-            outputs = among(outputs[0], allowed), outputs[1]
-        if learns:
-            self._outputs.append(outputs)
-            self._features.append(features)
-        return draw_actions(outputs[0], self._ctx.rng)
-
-    def learn(self, step: Step) -> None:
-        if self._mask:
-            self._mask.redraw(step.terminated | step.truncated)
-        if self.settings.update == "none":
-            return
-        self._steps.append(step)
-        if len(self._steps) == self.settings.n_steps:
-            update = self._rehearse if self.settings.update == "dry" else self._descend
-            update(self._loss())
-            self._outputs, self._features, self._steps = [], [], []
-            self._imitate()
-
-    def get_state(self) -> dict[str, Any]:
-        return states_of(self._parts)
-
-    def set_state(self, state: Mapping[str, Any]) -> None:
-        load_states(self._parts, state)
-
-    def _loss(self) -> Tensor:
-        ctx, settings = self._ctx, self.settings
-        logits, outputs = (torch.stack(each) for each in zip(*self._outputs, strict=True))
-        scale = self.network.scale
-        returns = ctx.tensor(self._returns(scale(outputs).numpy(force=True)))
-        if settings.update == "step" or not scale.is_measured:
-            scale.add(returns)
-        values, action = scale(outputs), ctx.tensor([step.action for step in self._steps])
-        advantage = (returns - values) / scale.unit
-        if limit := settings.max_advantage:
-            advantage = advantage.clamp(-limit, limit)
-        parts = {}
-        if self.predictor:
-            error = self.predictor.rollout_errors(self._features, self._steps)
-            advantage = advantage + settings.curiosity_wt * error
-            parts["loss_prediction"] = settings.prediction_wt * error.mean()
-            ctx.record("prediction_error", error.mean())
-        parts["loss_policy"] = losses.policy_gradient(logits, action, advantage).mean()
-        value_error = losses.mse(values / scale.unit, returns / scale.unit).mean()
-        parts["loss_value"] = settings.value_wt * value_error
-        ent_wt = present_ent_wt(ctx) if settings.update == "step" else settings.ent_wt
-        return logged_loss(
-            ctx, parts, logits, ent_wt=ent_wt, advantage=advantage, values=values, returns=returns
-        )
-
-    def _returns(self, values: Array) -> Array:
-        """The next state's value is the next step's, except where an episode was cut off."""
-        steps, discount = self._steps, self._ctx.discount
-        next_value = np.concatenate([values[1:], [self._evaluate(steps[-1].next_observation)[1]]])
-        bootstrap_where_cut(next_value, steps[:-1], lambda seen: self._evaluate(seen)[1])
-        return step_returns(steps, next_value, discount=discount, td_lambda=self.settings.td_lambda)
-
-    def _imitate(self) -> None:
-        if (loss := imitation_loss(self.network, self._demonstrations, self._ctx)) is not None:
-            self._descend(loss)
-
-    def _descend(self, loss: Tensor) -> None:
-        self._differentiate(loss)
-        anneal_lr(self._optimizer, self._ctx)
-        self._optimizer.step()
-
-    def _differentiate(self, loss: Tensor) -> None:
-        differentiate(self._optimizer, loss)
-        decoder = self.predictor.parameters() if self.predictor else ()
-        self.network.clip(self.settings.max_grad_norm, with_actor=decoder)
-
-    def _rehearse(self, loss: Tensor) -> None:
-        """A dry update. The weights stand still, so all its gradients estimate the same one."""
-        self._differentiate(loss)
-        gradient = torch.cat([x.grad.flatten() for x in self._parameters if x.grad is not None])
-        self._dry_gradients.add(gradient)
-        self._ctx.record("grad_norm", gradient.norm())
-        if self._dry_gradients.count > 1:
-            self._ctx.record("grad_variance", self._dry_gradients.mean_variance(), n=1)
-
-    @torch.no_grad()
-    def _evaluate(self, observations: Array) -> tuple[Array, Array]:
-        logits, values = self.network.eval()(self._ctx.tensor(observations))
-        self.network.train()
-        return logits.numpy(force=True), values.numpy(force=True)

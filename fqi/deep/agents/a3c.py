@@ -1,6 +1,4 @@
-"""A3C's settings. The defaults are those for images.
-
-Asynchronous advantage actor-critic (Mnih et al., 2016), with data or gradients sent.
+"""Asynchronous advantage actor-critic (Mnih et al., 2016), with data or gradients sent.
 
     R = Σ_{i<k} γ^i r_i + γ^k V(s_k)
     A = (R - V) / σ,   loss = mean(A²) - mean(A log π(a)) - ent_wt mean(H(π))
@@ -24,7 +22,7 @@ from torch import Tensor, nn
 from fqi import losses
 from fqi.checks import NON_NEGATIVE, POSITIVE, Interval, switch
 from fqi.deep import processes
-from fqi.deep.actions import among, draw_actions
+from fqi.deep.actions import among, best_actions, draw_actions
 from fqi.deep.agent import Context
 from fqi.deep.agents.actor_critic import (
     ActorCritic,
@@ -45,6 +43,8 @@ from fqi.fields import BATCH_SIZES, setting
 
 @dataclass(frozen=True, kw_only=True)
 class A3CSettings(ImitationSettings):
+    """The defaults are those for images."""
+
     processes: int = setting(4, "that play, each with --num-envs environments", PROCESSES.integer)
     micro_batch_size: int = setting(32, "samples behind a process's message", BATCH_SIZES.integer)
     micro_batches: int = setting(4, "messages in an update", Interval(1, 10**4).integer)
@@ -58,6 +58,8 @@ class A3CSettings(ImitationSettings):
 
 
 class Samples(NamedTuple):
+    """What a process of a3c sends. Each array has a row for each sample."""
+
     observation: Array
     action: Array
     returns: Array
@@ -65,37 +67,17 @@ class Samples(NamedTuple):
 
 
 class Gradient(NamedTuple):
+    """What a process of a3c-grad sends."""
+
     parameters: Weights  # without those that the loss does not depend on
     buffers: Weights  # such as running statistics, which change only where the data is
 
 
-def play_for_samples(ctx: Context, network: nn.Module, player: Player) -> Iterator[Samples]:
-    """Micro-batches, of a whole number of samples from each environment."""
-    samples = _samples(ctx, network, player)
-    while True:
-        count = math.ceil(ctx.settings.micro_batch_size / ctx.settings.num_envs)
-        network.eval()
-        yield _joined(islice(samples, count))
-
-
-def play_for_gradients(ctx: Context, network: ActorCritic, player: Player) -> Iterator[Gradient]:
-    for samples in play_for_samples(ctx, network, player):
-        yield gradient_of(ctx, network, samples)
-
-
-def gradient_of(ctx: Context, network: ActorCritic, samples: Samples) -> Gradient:
-    network.train().zero_grad()
-    loss_of(ctx, network, samples).backward()  # type: ignore[no-untyped-call]
-    network.clip(ctx.settings.max_grad_norm)
-    found = ((name, x.grad) for name, x in network.named_parameters() if x.grad is not None)
-    return Gradient(as_arrays(found), as_arrays(network.named_buffers()))
-
-
 def loss_of(ctx: Context, network: ActorCritic, samples: Samples) -> Tensor:
-    observation, action, returns = map(ctx.tensor, samples[:3])
+    action, returns = ctx.tensor(samples.action), ctx.tensor(samples.returns)
     network.scale.add(returns)
     unit = network.scale.unit
-    logits, values = network(observation)
+    logits, values = network(ctx.tensor(samples.observation))
     logits = among(logits, samples.allowed)
     advantage = (returns - values) / unit
     terms = {
@@ -106,6 +88,49 @@ def loss_of(ctx: Context, network: ActorCritic, samples: Samples) -> Tensor:
     return logged_loss(
         ctx, terms, logits, ent_wt=ent_wt, advantage=advantage, values=values, returns=returns
     )
+
+
+def _samples(ctx: Context, network: nn.Module, player: Player) -> Iterator[Samples]:
+    """For each step, the samples of the step that was n steps before."""
+
+    def values_of(observations: Array) -> Array:
+        _, values = _evaluate(ctx, network, observations)
+        return values
+
+    window: deque[Step] = deque(maxlen=ctx.settings.n_steps)
+    while True:
+        logits, values = _evaluate(ctx, network, player.observation)
+        if len(window) == window.maxlen:
+            next_value = np.tile(values, (len(window), 1))  # read only where a return ends
+            bootstrap_where_cut(next_value, window, values_of)
+            returns = step_returns(window, next_value, discount=ctx.discount, td_lambda=1)
+            first = window[0]
+            yield Samples(first.observation, first.action, returns[0], first.allowed)
+        action = draw_actions(among(logits, player.allowed), ctx.rng)
+        window.append(player.step(action))
+
+
+def play_for_samples(ctx: Context, network: nn.Module, player: Player) -> Iterator[Samples]:
+    """Micro-batches, of a whole number of samples from each environment."""
+    samples = _samples(ctx, network, player)
+    count = math.ceil(ctx.settings.micro_batch_size / ctx.settings.num_envs)
+    while True:
+        network.eval()
+        yield _joined(islice(samples, count))
+
+
+def play_for_gradients(ctx: Context, network: ActorCritic, player: Player) -> Iterator[Gradient]:
+    """The clipped gradient of each micro-batch."""
+    for samples in play_for_samples(ctx, network, player):
+        yield gradient_of(ctx, network, samples)
+
+
+def gradient_of(ctx: Context, network: ActorCritic, samples: Samples) -> Gradient:
+    network.train().zero_grad()
+    torch.autograd.backward(loss_of(ctx, network, samples))
+    network.clip(ctx.settings.max_grad_norm)
+    found = ((name, x.grad) for name, x in network.named_parameters() if x.grad is not None)
+    return Gradient(as_arrays(found), as_arrays(network.named_buffers()))
 
 
 class A3C:
@@ -137,15 +162,11 @@ class A3C:
     def act(
         self, observations: Array, *, greedy: bool = False, allowed: Flags | None = None
     ) -> Array:
-        logits = among(_evaluate(self._ctx, self.network.eval(), observations)[0], allowed)
+        logits, _ = _evaluate(self._ctx, self.network.eval(), observations)
         self.network.train()
-        return logits.argmax(axis=1) if greedy else draw_actions(logits, self._ctx.rng)
-
-    def get_state(self) -> dict[str, Any]:
-        return states_of(self._parts)
-
-    def set_state(self, state: Mapping[str, Any]) -> None:
-        load_states(self._parts, state)
+        if greedy:
+            return best_actions(logits, allowed)
+        return draw_actions(among(logits, allowed), self._ctx.rng)
 
     def own_loop(self) -> Iterator[None]:
         return processes.learn_from_processes(self, self._work, self._ctx)
@@ -162,7 +183,7 @@ class A3C:
         return self.network
 
     def _find_gradient(self, messages: list[Any]) -> None:
-        loss_of(self._ctx, self.network, _joined(messages)).backward()  # type: ignore[no-untyped-call]
+        torch.autograd.backward(loss_of(self._ctx, self.network, _joined(messages)))
 
     def _descend(self) -> None:
         self.network.clip(self.settings.max_grad_norm)
@@ -171,9 +192,16 @@ class A3C:
         self._optimizer.zero_grad()
 
     def _imitate(self) -> None:
-        if (loss := imitation_loss(self.network, self._demonstrations, self._ctx)) is not None:
-            loss.backward()  # type: ignore[no-untyped-call]
+        loss = imitation_loss(self.network, self._demonstrations, self._ctx)
+        if loss is not None:
+            torch.autograd.backward(loss)
             self._descend()
+
+    def get_state(self) -> dict[str, Any]:
+        return states_of(self._parts)
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        load_states(self._parts, state)
 
 
 class A3CGrad(A3C):
@@ -184,23 +212,11 @@ class A3CGrad(A3C):
 
     def _find_gradient(self, messages: list[Gradient]) -> None:
         for name, parameter in self.network.named_parameters():
-            if found := [each.parameters[name] for each in messages if name in each.parameters]:
+            found = [each.parameters[name] for each in messages if name in each.parameters]
+            if found:
                 # The fused optimiser needs a gradient that is laid out as its parameter is.
                 parameter.grad = torch.empty_like(parameter).copy_(torch.as_tensor(sum(found)))
         processes.load_weights(self.network, messages[-1].buffers)
-
-
-def _samples(ctx: Context, network: nn.Module, player: Player) -> Iterator[Samples]:
-    """For each step, the samples of the step that was n steps before."""
-    window: deque[Step] = deque(maxlen=ctx.settings.n_steps)
-    while True:
-        logits, values = _evaluate(ctx, network, player.observation)
-        if len(window) == window.maxlen:
-            next_value = np.tile(values, (len(window), 1))  # read only where a return ends
-            bootstrap_where_cut(next_value, window, lambda seen: _evaluate(ctx, network, seen)[1])
-            returns = step_returns(window, next_value, discount=ctx.discount, td_lambda=1)
-            yield Samples(window[0].observation, window[0].action, returns[0], window[0].allowed)
-        window.append(player.step(draw_actions(among(logits, player.allowed), ctx.rng)))
 
 
 def _joined(samples: Iterable[Samples]) -> Samples:

@@ -1,6 +1,9 @@
-"""What the actor-critics share: the network, the scale of returns, the schedules and the loss.
+"""What the actor-critics share: the network, the scale of returns, the loss and imitation.
 
-Mixing demonstrations in: now and then, a separate step on -log π(a) of their actions.
+    loss = the agent's own terms - ent_wt mean(H(π))
+
+With demonstrations, an update is now and then followed by a separate step on -log π(a) of their
+actions.
 """
 
 import math
@@ -23,6 +26,63 @@ from fqi.fields import BATCH_SIZES, STEPS, setting
 from fqi.learning.networks import StateLinear
 
 _LAST_ENT_WT = 0.003  # as a share of the first, with `anneal`
+
+
+class ActorCritic(nn.Module):
+    """From observations to logits, (B, A), and values, (B,).
+
+    On images the two share a body. In a small one, the critic's gradient would drown the actor's.
+    An actor that learns under masks is given their mean, for wherever it has no mask.
+    """
+
+    def __init__(self, ctx: Context, *, mean_mask: float | None = None) -> None:
+        super().__init__()
+        self._mean_mask = mean_mask
+        self.body, width = ctx.body()
+        self.critic_body = None if ctx.has_images else ctx.body()[0]
+        self.actor = nn.Linear(width, ctx.num_actions)
+        self.critic = nn.Linear(width, 1)
+        self.scale = ReturnScale(ctx)
+
+        # A user's body keeps the weights that it came with.
+        built_in = self.modules() if isinstance(ctx.plan.arch, str) else (self.actor, self.critic)
+        gains: dict[nn.Module, float] = {self.actor: 0.01, self.critic: 1}
+        for layer in built_in:
+            if isinstance(layer, StateLinear):
+                # Smaller weights would soon be lost beside the bias, and all states look alike.
+                nn.init.normal_(layer.weight)
+                nn.init.zeros_(layer.bias)
+            elif isinstance(layer, nn.Linear | nn.Conv2d):
+                _make_orthogonal(layer, gains.get(layer, math.sqrt(2)))
+
+    def forward(self, observations: Tensor) -> tuple[Tensor, Tensor]:
+        logits, outputs = self.heads(observations, self.body(observations), self._mean_mask)
+        return logits, self.scale(outputs)
+
+    def heads(
+        self, observations: Tensor, features: Tensor, mask: Tensor | float | None
+    ) -> tuple[Tensor, Tensor]:
+        """From the body's features. The mask is the actor's alone, and `scale` is still to come."""
+        for_critic = features if self.critic_body is None else self.critic_body(observations)
+        for_actor = features if mask is None else mask * features
+        return self.actor(for_actor), self.critic(for_critic)[:, 0]
+
+    def clip(self, max_grad_norm: float, *, with_actor: Iterable[Tensor] = ()) -> None:
+        """A critic with its own body is clipped apart, or it would shrink the actor's step."""
+        actor = [*self.body.parameters(), *self.actor.parameters(), *with_actor]
+        if self.critic_body is None:
+            clip([*actor, *self.critic.parameters()], max_grad_norm)
+        else:
+            clip(actor, max_grad_norm)
+            clip([*self.critic_body.parameters(), *self.critic.parameters()], max_grad_norm)
+
+
+@torch.no_grad()
+def _make_orthogonal(layer: nn.Linear | nn.Conv2d, gain: float) -> None:
+    """Drawn in a plain tensor, as torch cannot draw it into one with channels last."""
+    layer.weight.copy_(nn.init.orthogonal_(torch.empty(layer.weight.shape), gain))
+    if layer.bias is not None:
+        layer.bias.zero_()
 
 
 class ReturnScale(nn.Module):
@@ -63,56 +123,11 @@ class ReturnScale(nn.Module):
         if not self._normalizes:
             return
         self.count += 1
-        share, shift = 1 / self.count, returns.mean() - self.mean
+        share = 1 / self.count
+        shift = returns.mean() - self.mean
         self.mean += share * shift
         old = self.variance + share * shift.square()
         self.variance.copy_((1 - share) * old + share * returns.var(correction=0))
-
-
-class ActorCritic(nn.Module):
-    """From observations to logits, (B, A), and values, (B,).
-
-    On images the two share a body. In a small one, the critic's gradient would drown the actor's.
-    An actor that learns under masks is given their mean, for wherever it has no mask.
-    """
-
-    def __init__(self, ctx: Context, *, mean_mask: float | None = None) -> None:
-        super().__init__()
-        self._mean_mask = mean_mask
-        self.body, width = ctx.body()
-        self.critic_body = None if ctx.has_images else ctx.body()[0]
-        self.actor, self.critic = nn.Linear(width, ctx.num_actions), nn.Linear(width, 1)
-        built_in = self.modules() if isinstance(ctx.plan.arch, str) else (self.actor, self.critic)
-        self.scale = ReturnScale(ctx)
-        gains: dict[nn.Module, float] = {self.actor: 0.01, self.critic: 1}
-        for layer in built_in:
-            if isinstance(layer, StateLinear):
-                # Smaller weights would soon be lost beside the bias, and all states look alike.
-                nn.init.normal_(layer.weight)
-                nn.init.zeros_(layer.bias)
-            elif isinstance(layer, nn.Linear | nn.Conv2d):
-                _make_orthogonal(layer, gains.get(layer, math.sqrt(2)))
-
-    def forward(self, observations: Tensor) -> tuple[Tensor, Tensor]:
-        logits, outputs = self.heads(observations, self.body(observations), self._mean_mask)
-        return logits, self.scale(outputs)
-
-    def heads(
-        self, observations: Tensor, features: Tensor, mask: Tensor | float | None
-    ) -> tuple[Tensor, Tensor]:
-        """From the body's features. The mask is the actor's alone, and `scale` is still to come."""
-        for_critic = features if self.critic_body is None else self.critic_body(observations)
-        for_actor = features if mask is None else mask * features
-        return self.actor(for_actor), self.critic(for_critic)[:, 0]
-
-    def clip(self, max_grad_norm: float, *, with_actor: Iterable[Tensor] = ()) -> None:
-        """A critic with its own body is clipped apart, or it would shrink the actor's step."""
-        actor = [*self.body.parameters(), *self.actor.parameters(), *with_actor]
-        if self.critic_body is None:
-            clip([*actor, *self.critic.parameters()], max_grad_norm)
-        else:
-            clip(actor, max_grad_norm)
-            clip([*self.critic_body.parameters(), *self.critic.parameters()], max_grad_norm)
 
 
 def present_ent_wt(ctx: Context) -> float:
@@ -121,6 +136,7 @@ def present_ent_wt(ctx: Context) -> float:
 
 
 def anneal_lr(optimizer: Optimizer, ctx: Context) -> None:
+    """With `anneal` it falls in a straight line, to 0 at the end of the run."""
     optimizer.param_groups[0]["lr"] = ctx.settings.lr * (1 - _annealed_share(ctx))
 
 
@@ -133,8 +149,8 @@ def bootstrap_where_cut(
 ) -> None:
     """Put the value of each truncated episode's last observation into `next_value`, (T, P)."""
     for t, step in enumerate(steps):
-        if (cut := step.truncated).any():
-            next_value[t, cut] = value(step.next_observation[cut])
+        if step.truncated.any():
+            next_value[t, step.truncated] = value(step.next_observation[step.truncated])
 
 
 def logged_loss(
@@ -155,14 +171,6 @@ def logged_loss(
     for name, value in {**terms, "loss_total": total, **more}.items():
         ctx.record(name, value.detach().mean())
     return total
-
-
-@torch.no_grad()
-def _make_orthogonal(layer: nn.Linear | nn.Conv2d, gain: float) -> None:
-    """Drawn in a plain tensor, as torch cannot draw it into one with channels last."""
-    layer.weight.copy_(nn.init.orthogonal_(torch.empty(layer.weight.shape), gain))
-    if layer.bias is not None:
-        layer.bias.zero_()
 
 
 DEMONSTRATIONS = "a file of trajectories to imitate"
@@ -191,10 +199,11 @@ def read_demonstrations(ctx: Context) -> Trajectories | None:
 def imitation_loss(network: nn.Module, demos: Trajectories | None, ctx: Context) -> Tensor | None:
     """The loss of an actor-critic on a batch, if chance says that such a step is due."""
     settings = ctx.settings
-    early = ctx.env_steps <= settings.demo_steps
-    if not demos or ctx.rng.random() >= (settings.demo_prob if early else settings.demo_late_prob):
+    chance = settings.demo_prob if ctx.env_steps <= settings.demo_steps else settings.demo_late_prob
+    if not demos or ctx.rng.random() >= chance:
         return None
     observation, action = map(ctx.tensor, demos.sample(settings.demo_batch_size, ctx.rng))
-    loss = losses.policy_gradient(network(observation)[0], action, torch.ones_like(action)).mean()
+    logits, _ = network(observation)
+    loss = losses.policy_gradient(logits, action, torch.ones_like(action)).mean()
     ctx.record("demo_loss", loss)
     return loss

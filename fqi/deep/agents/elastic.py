@@ -1,21 +1,16 @@
-"""The settings of the elastic actor-critic.
-
-The elastic coupling of a local network to a master, by their weights or by their outputs.
-
-The weights move by a share e of their difference, as in EASGD (Zhang et al., 2015). With a distance
-d between the outputs,
-
-    g = ∇_local d,   e = min(strength / d, d / (2 ‖g‖²)),   local -= e g,   master += e g
-
-To first order, the cap on e lets the two meet, and never pass each other.
-
-Actor-critics that learn in processes of their own, each coupled elastically to a master.
+"""Actor-critics that learn in processes of their own, each coupled elastically to a master.
 
     δ = (r + γ V(s') - V(s)) / σ,   L_value = mean(δ² / 2),   L_policy = -mean(w δ log π(a|s))
 
 σ is that of `ReturnScale`, and w the importance weight of the replayed action, at most 1. At each
-step, a process descends both losses, less an entropy bonus, on a batch from its replay. Now and
-then each of its two networks is coupled to the master's: see py. The master learns in no
+step, a process descends both losses, less an entropy bonus, on a batch from its replay.
+
+Now and then each of its two networks is coupled to the master's. The weights move by a share e of
+their difference, as in EASGD (Zhang et al., 2015). With a distance d between the outputs instead,
+
+    g = ∇_local d,   e = min(strength / d, d / (2 ‖g‖²)),   local -= e g,   master += e g
+
+To first order, the cap on e lets the two meet, and never pass each other. The master learns in no
 other way, and it is the master that is evaluated.
 """
 
@@ -80,6 +75,90 @@ class ElasticSettings(Settings):
             )
 
 
+class Networks(nn.ModuleDict):
+    """`value` gives (B, 1) and `policy` logits, (B, A). They share nothing.
+
+    `scale` turns what `value` gives into V.
+    """
+
+    def __init__(self, ctx: Context) -> None:
+        super().__init__({"value": _network(ctx, 1), "policy": _network(ctx, ctx.num_actions)})
+        self["scale"] = ReturnScale(ctx)
+
+
+def _network(ctx: Context, outputs: int) -> nn.Module:
+    """A built-in body has SELU in the place of ReLU."""
+    body, width = ctx.body()
+    if isinstance(ctx.plan.arch, str):
+        body = nn.Sequential(*(nn.SELU() if type(x) is nn.ReLU else x for x in body.children()))
+    return nn.Sequential(body, nn.Linear(width, outputs))
+
+
+class Progress(NamedTuple):
+    """A process's weights, with the observations and the two losses of its last batch."""
+
+    weights: Weights
+    observation: Array
+    loss: dict[str, float]
+
+
+def play_and_learn(ctx: Context, networks: Networks, player: Player) -> Iterator[Progress | None]:
+    """A process's work. Until its first update, it has no progress to report."""
+    settings, replay = ctx.settings, _replay(ctx)
+    optimizer = make_optimizer(settings.optimizer, networks.parameters(), settings.lr)
+    batch: Batch | None = None
+    loss: dict[str, float] = {}
+    while True:
+        for _ in range(settings.coupling_period_steps):
+            logits = among(_logits(ctx, networks, player.observation), player.allowed)
+            action = draw_actions(logits, ctx.rng)
+            log_policy = logits.log_softmax(-1).numpy()[np.arange(len(action)), action]
+            step = player.step(action)
+            replay.add(replace(step, action=np.stack([action, log_policy], axis=1)))
+            if len(replay) > settings.batch_size:
+                batch = replay.sample(settings.batch_size)
+                loss = update(ctx, networks, optimizer, batch)
+        yield None if batch is None else Progress(weights_of(networks), batch.observation, loss)
+
+
+def update(
+    ctx: Context, networks: Networks, optimizer: Optimizer, batch: Batch
+) -> dict[str, float]:
+    """A step on each network. A row of `batch.action` is a, and log π(a) as it was then."""
+    settings, value = ctx.settings, networks.train()["value"]
+    scale = cast(ReturnScale, networks["scale"])
+    observation = ctx.tensor(batch.observation)
+    taken, old_log_policy = batch.action.T
+    action = ctx.tensor(taken.astype(int))
+
+    with torch.set_grad_enabled(settings.residual_gradient):
+        following = scale(value(ctx.tensor(batch.next_observation)))[:, 0]
+    target = ctx.tensor(batch.reward) + ctx.tensor(batch.discount) * following
+    scale.add(target)
+    delta = (target - scale(value(observation))[:, 0]) / scale.unit
+
+    logits = among(networks["policy"](observation), batch.allowed)
+    advantage = delta
+    if not settings.uncorrected_replay:
+        log_policy = logits.log_softmax(-1).gather(-1, action[:, None])[:, 0]
+        weight = (log_policy - ctx.tensor(old_log_policy)).exp().clamp(max=1)
+        advantage = weight * delta
+
+    parts = {
+        "value": losses.mse(delta, torch.zeros_like(delta)).mean() / 2,
+        "policy": losses.policy_gradient(logits, action, advantage).mean(),
+    }
+    loss = {name: part.item() for name, part in parts.items()}
+    for name, number in loss.items():
+        if not math.isfinite(number):  # the master would never show it, as the coupling is skipped
+            raise FloatingPointError(f"loss_{name} is {number}")
+        ctx.record(f"loss_{name}", number)
+    bonus = present_ent_wt(ctx) * losses.entropy(logits).mean()
+    anneal_lr(optimizer, ctx)
+    descend(optimizer, parts["value"] + parts["policy"] - bonus)
+    return loss
+
+
 Distance = Callable[[Tensor, Tensor], Tensor]  # of the local outputs and the master's
 
 _SAME = 1e-8  # a distance below which there is nothing to pull
@@ -126,10 +205,12 @@ def couple(
     with torch.no_grad():
         anchor = master(inputs)
     local.zero_grad()
-    (measured := distance(local(inputs), anchor)).backward()  # type: ignore[no-untyped-call]
+    measured = distance(local(inputs), anchor)
+    torch.autograd.backward(measured)
     pairs = zip(local.parameters(), master.parameters(), strict=True)
     moving = [(own, other, own.grad) for own, other in pairs if own.grad is not None]
-    d, square = measured.item(), sum(g.double().square().sum().item() for *_, g in moving)
+    d = measured.item()
+    square = sum(g.double().square().sum().item() for _, _, g in moving)
     if not (math.isfinite(d + square + strength) and d >= _SAME and square > 0):
         return Coupling(d, 0.0)
     e = min(strength / d, d / (2 * square))
@@ -145,71 +226,6 @@ _OUTPUT_DISTANCES: dict[str, dict[str, Distance]] = {
     "max": {"value": largest_difference, "policy": largest_policy_difference},
     "kl": {"value": largest_difference, "policy": policy_divergence},
 }
-
-
-class Networks(nn.ModuleDict):
-    """`value` gives (B, 1) and `policy` logits, (B, A). They share nothing.
-
-    `scale` turns what `value` gives into V.
-    """
-
-    def __init__(self, ctx: Context) -> None:
-        super().__init__({"value": _network(ctx, 1), "policy": _network(ctx, ctx.num_actions)})
-        self["scale"] = ReturnScale(ctx)
-
-
-class Progress(NamedTuple):
-    """A process's weights, with the observations and the two losses of its last batch."""
-
-    weights: Weights
-    observation: Array
-    loss: dict[str, float]
-
-
-def play_and_learn(ctx: Context, networks: Networks, player: Player) -> Iterator[Progress | None]:
-    settings, replay, progress = ctx.settings, _replay(ctx), None
-    optimizer = make_optimizer(settings.optimizer, networks.parameters(), settings.lr)
-    while True:
-        for _ in range(settings.coupling_period_steps):
-            logits = among(_logits(ctx, networks, player.observation), player.allowed)
-            action = draw_actions(logits.numpy(), ctx.rng)
-            log_policy = logits.log_softmax(-1).numpy()[np.arange(len(action)), action]
-            replay.add(replace(player.step(action), action=np.stack([action, log_policy], axis=1)))
-            if len(replay) > settings.batch_size:
-                batch = replay.sample(settings.batch_size)
-                progress = batch.observation, update(ctx, networks, optimizer, batch)
-        yield progress and Progress(weights_of(networks), *progress)
-
-
-def update(
-    ctx: Context, networks: Networks, optimizer: Optimizer, batch: Batch
-) -> dict[str, float]:
-    """A step on each network. A row of `batch.action` is a, and log π(a) as it was then."""
-    settings, value = ctx.settings, networks.train()["value"]
-    scale = cast(ReturnScale, networks["scale"])
-    observation, action = ctx.tensor(batch.observation), ctx.tensor(batch.action[:, 0].astype(int))
-    with torch.set_grad_enabled(settings.residual_gradient):
-        following = scale(value(ctx.tensor(batch.next_observation)))[:, 0]
-    target = ctx.tensor(batch.reward) + ctx.tensor(batch.discount) * following
-    scale.add(target)
-    delta = (target - scale(value(observation))[:, 0]) / scale.unit
-    advantage, logits = delta, among(networks["policy"](observation), batch.allowed)
-    if not settings.uncorrected_replay:
-        log_policy = logits.log_softmax(-1).gather(-1, action[:, None])[:, 0]
-        advantage = delta * (log_policy - ctx.tensor(batch.action[:, 1])).exp().clamp(max=1)
-    parts = {
-        "value": losses.mse(delta, torch.zeros_like(delta)).mean() / 2,
-        "policy": losses.policy_gradient(logits, action, advantage).mean(),
-    }
-    loss = {name: part.item() for name, part in parts.items()}
-    for name, number in loss.items():
-        if not math.isfinite(number):  # the master would never show it, as the coupling is skipped
-            raise FloatingPointError(f"loss_{name} is {number}")
-        ctx.record(f"loss_{name}", number)
-    bonus = present_ent_wt(ctx) * losses.entropy(logits).mean()
-    anneal_lr(optimizer, ctx)
-    descend(optimizer, parts["value"] + parts["policy"] - bonus)
-    return loss
 
 
 class Elastic:
@@ -237,29 +253,8 @@ class Elastic:
         logits = among(_logits(self._ctx, self._master, observations), allowed).numpy(force=True)
         return logits.argmax(axis=1) if greedy else draw_actions(logits, self._ctx.rng)
 
-    def scores(self) -> dict[str, Array]:
-        """Each process's number of games, and after each of its steps, its last game's score."""
-        scores = np.full((len(self._steps), max(self._steps)), np.nan, np.float32)
-        for row, games, steps in zip(scores, self._games, self._steps, strict=True):
-            finished = np.searchsorted([step for step, _ in games], np.arange(steps) + 1, "right")
-            row[:steps] = np.array([np.nan, *(score for _, score in games)])[finished]
-        return {"episodes": np.array([len(games) for games in self._games]), "scores": scores}
-
-    def get_state(self) -> dict[str, Any]:
-        state = {"master": self._master.state_dict(), "local": self._local.state_dict()}
-        return state | {"steps": self._steps, "games": [np.array(each) for each in self._games]}
-
-    def set_state(self, state: Mapping[str, Any]) -> None:
-        self._master.load_state_dict(state["master"])
-        self._local.load_state_dict(state["local"])
-        self._steps = list(state["steps"])
-        self._games = [[(int(step), x) for step, x in each.tolist()] for each in state["games"]]
-
     def own_loop(self) -> Iterator[None]:
         return processes.learn_from_processes(self, Work(Networks, play_and_learn), self._ctx)
-
-    def own_files(self, folder: Path) -> None:
-        SCORES.write(folder / SCORES_FILE, self.scores())
 
     def receive(self, report: Report) -> None:
         process, before = report.process, self._steps[report.process]
@@ -278,27 +273,46 @@ class Elastic:
             processes.load_weights(self._master, processes.as_arrays(local.named_buffers()))
         strength = settings.lr * settings.elasticity
         for name in ("value", "policy"):
-            pair = local[name], self._master[name]
+            own, master = local[name], self._master[name]
             if settings.distance == "weights":
-                found = couple_weights(*pair, strength)
+                found = couple_weights(own, master, strength)
             else:
                 # The actor's loss may be negative, which would push the two apart.
-                size, seen = abs(progress.loss[name]), ctx.tensor(progress.observation)
+                size = abs(progress.loss[name])
+                seen = ctx.tensor(progress.observation)
                 distance = _OUTPUT_DISTANCES[settings.distance][name]
-                found = couple(*pair, seen, distance, strength * size)
+                found = couple(own, master, seen, distance, strength * size)
             ctx.record(f"distance_{name}", found.distance)
             ctx.record(f"pull_{name}", found.pull)
 
+    def own_files(self, folder: Path) -> None:
+        SCORES.write(folder / SCORES_FILE, self.scores())
 
-def _network(ctx: Context, outputs: int) -> nn.Module:
-    body, width = ctx.body()
-    if isinstance(ctx.plan.arch, str):
-        body = nn.Sequential(*(nn.SELU() if type(x) is nn.ReLU else x for x in body.children()))
-    return nn.Sequential(body, nn.Linear(width, outputs))
+    def scores(self) -> dict[str, Array]:
+        """Each process's number of games, and after each of its steps, its last game's score."""
+        scores = np.full((len(self._steps), max(self._steps)), np.nan, np.float32)
+        for row, games, steps in zip(scores, self._games, self._steps, strict=True):
+            finished = np.searchsorted([step for step, _ in games], np.arange(steps) + 1, "right")
+            row[:steps] = np.array([np.nan, *(score for _, score in games)])[finished]
+        return {"episodes": np.array([len(games) for games in self._games]), "scores": scores}
+
+    def get_state(self) -> dict[str, Any]:
+        return {
+            "master": self._master.state_dict(),
+            "local": self._local.state_dict(),
+            "steps": self._steps,
+            "games": [np.array(each) for each in self._games],
+        }
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        self._master.load_state_dict(state["master"])
+        self._local.load_state_dict(state["local"])
+        self._steps = list(state["steps"])
+        self._games = [[(int(step), x) for step, x in each.tolist()] for each in state["games"]]
 
 
 def _replay(ctx: Context) -> Replay:
-    """It takes a pair of numbers for an action, and is not saved for resuming."""
+    """It takes a pair of numbers for an action. The runner never sees its context, to save it."""
     paired = Context(ctx.plan, ctx.device, ctx.rng, RunState())
     paired.action_space = spaces.Box(-np.inf, np.inf, (2,), np.float64)
     return Replay(paired, ctx.settings.buffer_size)
@@ -306,4 +320,5 @@ def _replay(ctx: Context) -> Replay:
 
 @torch.no_grad()
 def _logits(ctx: Context, networks: Networks, observations: Array) -> Tensor:
-    return networks["policy"].eval()(ctx.tensor(observations))  # type: ignore[no-any-return]
+    logits: Tensor = networks["policy"].eval()(ctx.tensor(observations))
+    return logits

@@ -13,10 +13,11 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
 
 from fqi import losses
 from fqi.checks import NON_NEGATIVE, POSITIVE, Interval
-from fqi.deep.actions import among, draw_actions, joined_allowed
+from fqi.deep.actions import among, best_actions, draw_actions, joined_allowed
 from fqi.deep.agent import Context
 from fqi.deep.agents.optimizing import (
     Parts,
@@ -46,9 +47,10 @@ class EmpowermentSettings(Settings):
 
 def average_onwards(values: Array, discount: float, ended: Flags) -> Array:
     """The discounted sum to the end of the episode or the rollout, over its number of terms."""
-    ones = np.ones(np.shape(values))
-    total = lambda_returns(values, discount * ones, 0 * ones, ended=ended, td_lambda=1)
-    return total / lambda_returns(ones, ones, 0 * ones, ended=ended, td_lambda=1)
+    ones, zeros = np.ones(np.shape(values)), np.zeros(np.shape(values))
+    total = lambda_returns(values, discount * ones, zeros, ended=ended, td_lambda=1)
+    terms = lambda_returns(ones, ones, zeros, ended=ended, td_lambda=1)
+    return total / terms
 
 
 class InverseModel(nn.Module):
@@ -61,8 +63,8 @@ class InverseModel(nn.Module):
         self.head = nn.Sequential(hidden, nn.ReLU(), nn.Linear(width, ctx.num_actions))
 
     def forward(self, observation: Tensor, next_observation: Tensor) -> tuple[Tensor, Tensor]:
-        pair = [self.body(observation), self.body(next_observation)]
-        return self.head(torch.cat(pair, 1)), self.head(torch.cat(pair[::-1], 1))
+        before, after = self.body(observation), self.body(next_observation)
+        return self.head(torch.cat([before, after], 1)), self.head(torch.cat([after, before], 1))
 
 
 class Empowerment:
@@ -89,7 +91,7 @@ class Empowerment:
             logits = self.network.train(not greedy)(self._ctx.tensor(observations))
             logits = among(logits, allowed)
         if greedy:
-            return logits.argmax(1).numpy(force=True)  # type: ignore[no-any-return]
+            return best_actions(logits, allowed)
         self._logits.append(logits)
         return draw_actions(logits, self._ctx.rng)
 
@@ -102,22 +104,15 @@ class Empowerment:
             self._optimizer.step()
             self._logits, self._steps = [], []
 
-    def get_state(self) -> dict[str, Any]:
-        return states_of(self._parts)
-
-    def set_state(self, state: Mapping[str, Any]) -> None:
-        load_states(self._parts, state)
-
     def _loss(self) -> Tensor:
         ctx, logits = self._ctx, torch.cat(self._logits)
         rows = joined(self._steps, "observation", "action", "next_observation")
         observation, action, next_observation = map(ctx.tensor, rows)
         allowed = joined_allowed(self._steps)
         inverse, reversed_inverse = self._inverse(observation, next_observation)
-        error, reversed_error, surprise = (
-            nn.functional.cross_entropy(each, action, reduction="none")
-            for each in (among(inverse, allowed), among(reversed_inverse, allowed), logits)
-        )
+        error = cross_entropy(among(inverse, allowed), action, reduction="none")
+        reversed_error = cross_entropy(among(reversed_inverse, allowed), action, reduction="none")
+        surprise = cross_entropy(logits, action, reduction="none")
         utility = ctx.tensor(self._utility(torch.stack([error, reversed_error, surprise])))
         loss = losses.policy_gradient(logits, action, utility - utility.mean()).mean()
         ctx.record("loss_policy", loss)
@@ -136,3 +131,9 @@ class Empowerment:
         if self.settings.utility == "error":
             return np.ravel(surprise - mean_error)
         return np.ravel(surprise + (reversed_error - mean_error) / 2)
+
+    def get_state(self) -> dict[str, Any]:
+        return states_of(self._parts)
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        load_states(self._parts, state)

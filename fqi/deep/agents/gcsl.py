@@ -1,16 +1,11 @@
-"""GCSL's settings.
-
-Whole episodes, in which any later state can stand as the goal of an earlier action.
-
-Evaluating a policy on goals. Episodes run side by side, so that the network sees batches.
-
-Goal-conditioned supervised learning (Ghosh et al., 2021).
+"""Goal-conditioned supervised learning (Ghosh et al., 2021).
 
 Whatever an episode aimed at, it shows how to reach the states that it did reach. For times i < j:
 
     loss = -log π(a_i | s_i, goal(s_j), h),   h_k = [k ≥ j - i] for k < T, or no h at all
 
-When acting, the goal is the episode's own, and j - i is the number of steps left.
+When acting, the goal is the episode's own, and j - i is the number of steps left. After the agent
+come its buffer of whole episodes, and its evaluation on goals.
 """
 
 import math
@@ -29,7 +24,7 @@ from torch import Tensor, nn
 
 from fqi import losses
 from fqi.checks import COUNT, FRACTION, POSITIVE, Interval, switch
-from fqi.deep.actions import among, random_actions
+from fqi.deep.actions import best_actions, random_actions
 from fqi.deep.agent import Context
 from fqi.deep.agents.optimizing import Parts, descend, load_states, make_optimizer, states_of
 from fqi.deep.bodies import make_row_body
@@ -39,7 +34,7 @@ from fqi.deep.envs.vector import Adapted, Env
 from fqi.deep.formats import TRAJECTORIES
 from fqi.deep.plan import GOAL_THRESHOLD
 from fqi.deep.settings import Settings, unread
-from fqi.deep.step import Array, Flags, Step
+from fqi.deep.step import Array, Flags, Step, periods_ended
 from fqi.fields import BATCH_SIZES, STEPS, setting
 from fqi.mdp.archive import MAX_UNPACKED_BYTES
 
@@ -78,6 +73,167 @@ class GCSLSettings(Settings):
     numbered_snapshots: bool = setting(False, "keep the snapshot of every evaluation", switch)
 
 
+SNAPSHOTS = "snapshots"
+
+_SMOOTHING = 0.9  # of the logged losses
+_EPISODES_AT_ONCE = 25  # in an evaluation, so that the network sees batches
+
+
+class GCSL:
+    Settings = GCSLSettings
+    goal_conditioned = True
+    defaults: ClassVar[dict[str, Any]] = {
+        "steps": 100_000,
+        "arch": "400x300",
+        "checkpoint_period_steps": 10_000,
+        "eval_period_steps": 2000,
+        "eval_episodes": 200,
+        "eval_epsilon": 0.0,
+    }
+
+    def __init__(self, ctx: Context) -> None:
+        settings: GCSLSettings = ctx.settings
+        self._ctx, self.settings = ctx, settings
+        self._problem = problem = cast(GoalProblem, ctx.plan.problem)
+        self._period_steps = settings.update_period_steps or problem.horizon
+        self._updates_per_period = _updates_in_a_round(
+            settings.updates_per_step, self._period_steps
+        )
+        (row_size,) = ctx.observation_space.shape or (0,)
+        blank = split(np.zeros((1, row_size)), problem.goal_size)
+        input_size = self._inputs_for(blank.state, blank.desired, blank.steps_left).shape[1]
+        body, width = make_row_body(ctx.plan.arch, problem, input_size)
+        self.network = nn.Sequential(body, nn.Linear(width, ctx.num_actions)).to(ctx.device).eval()
+        self._optimizer = make_optimizer("adam", self.network.parameters(), settings.lr)
+        self._parts: Parts = {"network": self.network, "optimizer": self._optimizer}
+        capacity = math.ceil(settings.buffer_size / problem.horizon)
+        self._replay = Hindsight(
+            capacity, problem.horizon, row_size, settings.validation_share, ctx.rng
+        )
+        ctx.keep(self._replay)
+        self._smoothed: dict[str, float] = {}
+        self._updates = 0
+        self._seconds = 0.0  # up to the last evaluation
+        self._last_evaluation = time.perf_counter()
+
+    def act(
+        self, observations: Array, *, greedy: bool = False, allowed: Flags | None = None
+    ) -> Array:
+        ctx, settings = self._ctx, self.settings
+        if not greedy and ctx.env_steps < settings.explore_steps:
+            return random_actions(ctx.rng, ctx.num_actions, len(observations), allowed)
+        epsilon = 0 if greedy else settings.explore_epsilon
+        return self._choose(observations, allowed, epsilon, ctx.rng)
+
+    def learn(self, step: Step) -> None:
+        self._replay.add(step)
+        env_steps = self._ctx.env_steps
+        if env_steps >= self.settings.warmup_steps and self._replay.training:
+            periods = periods_ended(step, env_steps, self._period_steps)
+            for _ in range(periods * self._updates_per_period):
+                self._update()
+
+    def _update(self) -> None:
+        self.network.train()
+        loss = self._loss(self._replay.training)
+        descend(self._optimizer, loss)
+        self.network.eval()
+        self._updates += 1
+        self._ctx.record("updates", self._updates, n=1)
+        self._smooth("policy loss", loss.item())
+        if self._replay.validation:
+            with torch.no_grad():
+                self._smooth("validation loss", self._loss(self._replay.validation).item())
+
+    def _loss(self, episodes: "Episodes") -> Tensor:
+        batch = episodes.sample(self.settings.batch_size, self._ctx.rng)
+        now = split(batch.observation, self._problem.goal_size)
+        later = split(batch.later, self._problem.goal_size)
+        logits = self.network(self._inputs_for(now.state, later.achieved, batch.steps))
+        action = self._ctx.tensor(batch.action)
+        return losses.policy_gradient(logits, action, torch.ones_like(action)).mean()
+
+    def _inputs_for(self, state: Array, goal: Array, steps: Array) -> Tensor:
+        parts = [self._problem.describe(state), self._problem.describe(goal)]
+        if self.settings.horizon_code:
+            parts.append(np.arange(self._problem.horizon) >= steps[:, None])
+        return self._ctx.tensor(np.hstack(parts, dtype=np.float32))
+
+    @torch.no_grad()
+    def _choose(
+        self, observations: Array, allowed: Flags | None, epsilon: float, rng: np.random.Generator
+    ) -> Array:
+        seen = split(observations, self._problem.goal_size)
+        logits = self.network(self._inputs_for(seen.state, seen.desired, seen.steps_left))
+        actions = best_actions(logits, allowed)
+        if epsilon:
+            random = rng.random(len(actions)) < epsilon
+            masks = None if allowed is None else allowed[random]
+            actions[random] = random_actions(rng, self._ctx.num_actions, random.sum(), masks)
+        return actions
+
+    def _smooth(self, name: str, loss: float) -> None:
+        self._smoothed[name] = _SMOOTHING * self._smoothed.get(name, loss) + (1 - _SMOOTHING) * loss
+        self._ctx.record(name, self._smoothed[name], n=1)
+
+    def own_scores(self, evaluate: bool) -> dict[str, float]:
+        if not evaluate:
+            return {}
+        ctx, settings = self._ctx, self.settings
+        seed = ctx.plan.seed("evaluation")
+        rng = np.random.default_rng(seed)
+        allowed_at = self._problem.allowed_at
+        attempts = attempt_goals(
+            lambda rows: self._choose(rows, allowed_at(rows), settings.eval_epsilon, rng),
+            self._problem,
+            settings.eval_episodes,
+            seed,
+        )
+        if ctx.folder and ctx.env_steps:
+            self._write_snapshot(ctx.folder / SNAPSHOTS, attempts)
+
+        now = time.perf_counter()
+        epoch = now - self._last_evaluation
+        self._last_evaluation = now
+        self._seconds += epoch
+        clock = {
+            "timesteps": ctx.env_steps,
+            "epoch time (s)": epoch,
+            "total time (s)": self._seconds,
+        }
+        return goal_columns(attempts, self._problem.goal_size) | clock
+
+    def _write_snapshot(self, folder: Path, attempts: Sequence["Attempt"]) -> None:
+        env_steps = self._ctx.env_steps
+        number = f"-{env_steps:010}" if self.settings.numbered_snapshots else ""
+        folder.mkdir(exist_ok=True)
+        write_agent(folder / f"policy{number}.pt", self._ctx.plan, env_steps, self.get_state())
+        buffer = self._replay.training.as_trajectories(MAX_UNPACKED_BYTES // 2)
+        TRAJECTORIES.write(folder / f"buffer{number}.npz", buffer)
+        TRAJECTORIES.write(folder / f"evaluation{number}.npz", as_trajectories(attempts))
+
+    def get_state(self) -> dict[str, Any]:
+        return states_of(self._parts) | {
+            "smoothed": dict(self._smoothed),
+            "updates": self._updates,
+            "seconds": self._seconds + time.perf_counter() - self._last_evaluation,
+        }
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        load_states(self._parts, state)
+        self._smoothed, self._updates = dict(state["smoothed"]), state["updates"]
+        self._seconds = state["seconds"]
+
+
+def _updates_in_a_round(per_step: float, period: int) -> int:
+    if updates := math.floor(round(per_step * period, 9)):  # 0.29 * 100 is just below 29
+        return updates
+    raise ValueError(
+        f"{per_step:g} updates per step make none in a round of {period} steps; "
+        "raise --updates-per-step or --update-period-steps"
+    )
+
+
 class Relabelled(NamedTuple):
     """B actions, each with the observation that it answered, and one that came `steps` later."""
 
@@ -91,16 +247,17 @@ class Episodes:
     """The newest `capacity` episodes of up to T steps, each with its T + 1 observations."""
 
     def __init__(self, capacity: int, horizon: int, width: int) -> None:
-        self._shape = capacity, horizon + 1, width
+        self._capacity, self._horizon, self._width = capacity, horizon, width
         self.nbytes = capacity * (horizon + 1) * (4 * width + 4)
         self._arrays: dict[str, Array] = {}  # made at the first episode, so planning costs nothing
         self._added = 0
 
     def __len__(self) -> int:
-        return min(self._added, self._shape[0])
+        return min(self._added, self._capacity)
 
     def add(self, observations: Array, actions: Array) -> None:
-        arrays, slot = self._arrays or self._allocate(), self._added % self._shape[0]
+        arrays = self._arrays or self._allocate()
+        slot = self._added % self._capacity
         arrays["observations"][slot, : len(observations)] = observations
         arrays["actions"][slot, : len(actions)] = actions
         arrays["lengths"][slot] = len(actions)
@@ -111,17 +268,17 @@ class Episodes:
         episode = rng.integers(len(self), size=count)
         seen, length = self._arrays["observations"], self._arrays["lengths"][episode]
         one, other = rng.integers(length + 1), rng.integers(length)
-        i, j = np.sort([one, other + (other >= one)], axis=0)
+        other[other >= one] += 1  # so that the two differ
+        i, j = np.sort([one, other], axis=0)
         action = self._arrays["actions"][episode, i].astype(np.int64)
         return Relabelled(seen[episode, i], action, seen[episode, j], j - i)
 
     def as_trajectories(self, most_bytes: int) -> dict[str, Array]:
         """The arrays of a file of trajectories: the newest episodes that fit, oldest first."""
-        capacity, times, _ = self._shape
-        count = min(len(self), most_bytes * capacity // self.nbytes)
-        slots = np.arange(self._added - count, self._added) % capacity
+        count = min(len(self), most_bytes * self._capacity // self.nbytes)
+        slots = np.arange(self._added - count, self._added) % self._capacity
         arrays = {name: array[slots] for name, array in (self._arrays or self._allocate()).items()}
-        steps_left = arrays["lengths"][:, None] - np.arange(times)
+        steps_left = arrays["lengths"][:, None] - np.arange(self._horizon + 1)
         arrays["observations"] = arrays["observations"][steps_left >= 0]
         return arrays | {"actions": arrays["actions"][steps_left[:, :-1] > 0]}
 
@@ -130,15 +287,16 @@ class Episodes:
         return {"added": self._added, "arrays": used}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        self._added, arrays = state["added"], self._allocate()
+        self._added = state["added"]
+        arrays = self._allocate()
         for name, saved in state["arrays"].items():
             arrays[name][: len(saved)] = saved
 
     def _allocate(self) -> dict[str, Array]:
-        capacity, times, _ = self._shape
+        capacity, horizon = self._capacity, self._horizon
         self._arrays = {
-            "observations": np.zeros(self._shape, np.float32),
-            "actions": np.zeros((capacity, times - 1), np.int32),
+            "observations": np.zeros((capacity, horizon + 1, self._width), np.float32),
+            "actions": np.zeros((capacity, horizon), np.int32),
             "lengths": np.zeros(capacity, np.int32),
         }
         return self._arrays
@@ -163,7 +321,8 @@ class Hindsight:
             actions.append(action)
             if step.reset[env]:
                 episodes = self.validation if self._rng.random() < self._share else self.training
-                episodes.add(*map(np.array, self._under_way.pop(env)))
+                episodes.add(np.array(seen), np.array(actions))
+                del self._under_way[env]
 
     def get_state(self) -> dict[str, Any]:
         return {"training": self.training.get_state(), "validation": self.validation.get_state()}
@@ -172,8 +331,6 @@ class Hindsight:
         self.training.set_state(state["training"])
         self.validation.set_state(state["validation"])
 
-
-_AT_ONCE = 25
 
 Act = Callable[[Array], Array]
 
@@ -192,10 +349,12 @@ def attempt_goals(act: Act, problem: GoalProblem, count: int, seed: int) -> list
     with ExitStack() as stack:
         envs = [
             stack.enter_context(closing(Adapted(problem.make_one(False), problem.horizon)))
-            for _ in range(min(count, _AT_ONCE))
+            for _ in range(min(count, _EPISODES_AT_ONCE))
         ]
-        firsts = range(0, count, _AT_ONCE)
-        return [x for i in firsts for x in _attempt_once(act, envs[: count - i], seed + i)]
+        attempts: list[Attempt] = []
+        for first in range(0, count, _EPISODES_AT_ONCE):
+            attempts += _attempt_once(act, envs[: count - first], seed + first)
+        return attempts
 
 
 def goal_columns(attempts: Sequence[Attempt], goal_size: int) -> dict[str, float]:
@@ -234,153 +393,3 @@ def _attempt_once(act: Act, envs: Sequence[Env], seed: int) -> list[Attempt]:
             if terminated or truncated:
                 under_way.pop(i).last_info.update(info)
     return attempts
-
-
-SNAPSHOTS = "snapshots"
-
-_SMOOTHING = 0.9
-
-
-class GCSL:
-    Settings = GCSLSettings
-    goal_conditioned = True
-    defaults: ClassVar[dict[str, Any]] = {
-        "steps": 100_000,
-        "arch": "400x300",
-        "checkpoint_period_steps": 10_000,
-        "eval_period_steps": 2000,
-        "eval_episodes": 200,
-        "eval_epsilon": 0.0,
-    }
-
-    def __init__(self, ctx: Context) -> None:
-        self._ctx, settings = ctx, ctx.settings
-        self.settings: GCSLSettings = settings
-        self._problem = problem = cast(GoalProblem, ctx.plan.problem)
-        self._period = settings.update_period_steps or problem.horizon
-        self._round = _updates_in_a_round(settings.updates_per_step, self._period)
-        (row_size,) = ctx.observation_space.shape or (0,)
-        blank = split(np.zeros((1, row_size)), problem.goal_size)
-        input_size = self._inputs_for(blank.state, blank.desired, blank.steps_left).shape[1]
-        body, width = make_row_body(ctx.plan.arch, problem, input_size)
-        self.network = nn.Sequential(body, nn.Linear(width, ctx.num_actions)).to(ctx.device).eval()
-        self._optimizer = make_optimizer("adam", self.network.parameters(), settings.lr)
-        self._parts: Parts = {"network": self.network, "optimizer": self._optimizer}
-        capacity = math.ceil(settings.buffer_size / problem.horizon)
-        self._replay = Hindsight(
-            capacity, problem.horizon, row_size, settings.validation_share, ctx.rng
-        )
-        ctx.keep(self._replay)
-        self._smoothed: dict[str, float] = {}
-        self._updates, self._seconds, self._last_evaluation = 0, 0.0, time.perf_counter()
-
-    def act(
-        self, observations: Array, *, greedy: bool = False, allowed: Flags | None = None
-    ) -> Array:
-        ctx, settings = self._ctx, self.settings
-        if not greedy and ctx.env_steps < settings.explore_steps:
-            return random_actions(ctx.rng, ctx.num_actions, len(observations), allowed)
-        epsilon = 0 if greedy else settings.explore_epsilon
-        return self._choose(observations, allowed, epsilon, ctx.rng)
-
-    def learn(self, step: Step) -> None:
-        self._replay.add(step)
-        now, period = self._ctx.env_steps, self._period
-        if now >= self.settings.warmup_steps and self._replay.training:
-            for _ in range((now // period - (now - len(step.action)) // period) * self._round):
-                self._update()
-
-    def get_state(self) -> dict[str, Any]:
-        return states_of(self._parts) | {
-            "smoothed": dict(self._smoothed),
-            "updates": self._updates,
-            "seconds": self._seconds + time.perf_counter() - self._last_evaluation,
-        }
-
-    def set_state(self, state: Mapping[str, Any]) -> None:
-        load_states(self._parts, state)
-        self._smoothed, self._updates = dict(state["smoothed"]), state["updates"]
-        self._seconds = state["seconds"]
-
-    def _inputs_for(self, state: Array, goal: Array, steps: Array) -> Tensor:
-        parts = [self._problem.describe(state), self._problem.describe(goal)]
-        if self.settings.horizon_code:
-            parts.append(np.arange(self._problem.horizon) >= steps[:, None])
-        return self._ctx.tensor(np.hstack(parts, dtype=np.float32))
-
-    @torch.no_grad()
-    def _choose(
-        self, observations: Array, allowed: Flags | None, epsilon: float, rng: np.random.Generator
-    ) -> Array:
-        seen = split(observations, self._problem.goal_size)
-        logits = self.network(self._inputs_for(seen.state, seen.desired, seen.steps_left))
-        actions: Array = among(logits, allowed).argmax(1).numpy(force=True)
-        if epsilon:
-            random = rng.random(len(actions)) < epsilon
-            masks = None if allowed is None else allowed[random]
-            actions[random] = random_actions(rng, self._ctx.num_actions, random.sum(), masks)
-        return actions
-
-    def _loss(self, episodes: Episodes) -> Tensor:
-        batch = episodes.sample(self.settings.batch_size, self._ctx.rng)
-        now, later = (split(x, self._problem.goal_size) for x in (batch.observation, batch.later))
-        logits = self.network(self._inputs_for(now.state, later.achieved, batch.steps))
-        action = self._ctx.tensor(batch.action)
-        return losses.policy_gradient(logits, action, torch.ones_like(action)).mean()
-
-    def _update(self) -> None:
-        self.network.train()
-        loss = self._loss(self._replay.training)
-        descend(self._optimizer, loss)
-        self.network.eval()
-        self._updates += 1
-        self._ctx.record("updates", self._updates, n=1)
-        self._smooth("policy loss", loss.item())
-        if self._replay.validation:
-            with torch.no_grad():
-                self._smooth("validation loss", self._loss(self._replay.validation).item())
-
-    def _smooth(self, name: str, loss: float) -> None:
-        self._smoothed[name] = _SMOOTHING * self._smoothed.get(name, loss) + (1 - _SMOOTHING) * loss
-        self._ctx.record(name, self._smoothed[name], n=1)
-
-    def own_scores(self, evaluate: bool) -> dict[str, float]:
-        if not evaluate:
-            return {}
-        ctx, settings = self._ctx, self.settings
-        rng = np.random.default_rng(seed := ctx.plan.seed("evaluation"))
-        allowed_at = self._problem.allowed_at
-        attempts = attempt_goals(
-            lambda rows: self._choose(rows, allowed_at(rows), settings.eval_epsilon, rng),
-            self._problem,
-            settings.eval_episodes,
-            seed,
-        )
-        if ctx.folder and ctx.env_steps:
-            self._write_snapshot(ctx.folder / SNAPSHOTS, attempts)
-        before, self._last_evaluation = self._last_evaluation, time.perf_counter()
-        self._seconds += (epoch := self._last_evaluation - before)
-        clock = {
-            "timesteps": ctx.env_steps,
-            "epoch time (s)": epoch,
-            "total time (s)": self._seconds,
-        }
-        return goal_columns(attempts, self._problem.goal_size) | clock
-
-    def _write_snapshot(self, folder: Path, attempts: Sequence[Attempt]) -> None:
-        env_steps = self._ctx.env_steps
-        number = f"-{env_steps:010}" if self.settings.numbered_snapshots else ""
-        folder.mkdir(exist_ok=True)
-        write_agent(folder / f"policy{number}.pt", self._ctx.plan, env_steps, self.get_state())
-        buffer = self._replay.training.as_trajectories(MAX_UNPACKED_BYTES // 2)
-        TRAJECTORIES.write(folder / f"buffer{number}.npz", buffer)
-        TRAJECTORIES.write(folder / f"evaluation{number}.npz", as_trajectories(attempts))
-
-
-def _updates_in_a_round(per_step: float, period: int) -> int:
-    if updates := math.floor(round(per_step * period, 9)):  # 0.29 * 100 is just below 29
-        return updates
-    raise ValueError(
-        f"{per_step:g} updates per step make none in a round of {period} steps; "
-        "raise --updates-per-step or --update-period-steps"
-    )

@@ -24,11 +24,14 @@ def make_optimizer(
     if name == "adam":
         return torch.optim.Adam(parameters, lr, eps=eps, weight_decay=weight_decay, fused=True)
     if name == "rmsprop":
-        return torch.optim.RMSprop(parameters, lr, rmsprop_alpha, eps, weight_decay)
-    return torch.optim.SGD(parameters, lr, momentum, weight_decay=weight_decay)
+        return torch.optim.RMSprop(
+            parameters, lr, alpha=rmsprop_alpha, eps=eps, weight_decay=weight_decay
+        )
+    return torch.optim.SGD(parameters, lr, momentum=momentum, weight_decay=weight_decay)
 
 
 def descend(optimizer: Optimizer, loss: Tensor, *, max_grad_norm: float = 0) -> None:
+    """One step of the optimiser on the loss."""
     differentiate(optimizer, loss, max_grad_norm=max_grad_norm)
     optimizer.step()
 
@@ -37,7 +40,7 @@ def differentiate(optimizer: Optimizer, loss: Tensor, *, max_grad_norm: float = 
     """Only this optimiser's weights get a gradient, so an actor's loss costs its critics none."""
     weights = [x for x in optimizer.param_groups[0]["params"] if x.requires_grad]
     optimizer.zero_grad()
-    loss.backward(inputs=weights)  # type: ignore[no-untyped-call]
+    torch.autograd.backward(loss, inputs=weights)
     clip(weights, max_grad_norm)
 
 

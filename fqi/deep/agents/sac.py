@@ -1,26 +1,15 @@
-"""The settings of SAC and SOP. The defaults are those for images.
-
-Policies over [-1, 1]^D: a = tanh(u), where u is Gaussian with independent coordinates.
-
-    log π(a) = log N(u; μ, σ) - Σ log(1 - tanh² u)
-
-SAC learns σ. SOP fixes it, and keeps μ where tanh still has a slope.
-
-Emphasizing recent experience (Wang et al., 2020).
-
-Of the K updates after an episode, update k draws from the newest c_k transitions:
-
-    c_k = max(c_min, ⌊N η^(1000 k / K)⌋),   N the capacity
-
-η = x η_0 + (1 - x) η_1, where x is the improvement of the returns over the largest one so far.
-
-Off-policy control with two critics: SAC and SOP, which differ only in their actor.
+"""Off-policy control with two critics: SAC and SOP, which differ only in their actor.
 
     y = Σ_{i<k} γ^i r_i + γ^k (min_j Q_j,target(s', a') - α log π(a'|s')),   a' ~ π(·|s')
     loss_j = mean(w (Q_j(s, a) - y)²)
 
-SOP has α = 0. Munchausen (Vieillard et al., 2020) adds a bonus for the action taken, and τ to α.
-An episode of K steps is followed by K updates.
+An action is a = tanh(u) in [-1, 1]^D, where u is Gaussian with independent coordinates:
+
+    log π(a) = log N(u; μ, σ) - Σ log(1 - tanh² u)
+
+SAC learns σ. SOP fixes it, keeps μ where tanh still has a slope, and has α = 0. Munchausen
+(Vieillard et al., 2020) adds a bonus for the action taken, and τ to α. An episode of K steps is
+followed by K updates.
 """
 
 import copy
@@ -43,7 +32,7 @@ from fqi.deep.agents.optimizing import Parts, descend, load_states, make_optimiz
 from fqi.deep.bodies import Flat, make_row_body
 from fqi.deep.replay import N_STEPS, Batch, PrioritySettings, draw_batch, make_replay, prioritize
 from fqi.deep.settings import unread
-from fqi.deep.step import Array, Step
+from fqi.deep.step import Array, Step, periods_ended
 from fqi.fields import BATCH_SIZES, STEPS, one_of, setting
 
 _RATE = Interval(0, 1, exclude_low=True)
@@ -55,7 +44,9 @@ _MUNCHAUSEN = "--munchausen", lambda settings: settings.munchausen
 
 
 @dataclass(frozen=True, kw_only=True)
-class TwinQSettings(PrioritySettings):
+class SACSettings(PrioritySettings):
+    """The defaults are those for images."""
+
     env: Any = setting("grid16onehot", "gym:ID or my.py:make, with continuous actions")
     features: Any = unread("features")
     frame_stack: int = unread("frame_stack")
@@ -101,6 +92,9 @@ class TwinQSettings(PrioritySettings):
     target_rate: float = setting(0.005, "how far the targets move in an update", _RATE.number)
 
 
+_AFTER_A_BODY = "256"  # a critic's layers, where the action joins a body's features
+_LOOK_BACK_EPOCHS = 100
+_AVERAGED_EPOCHS = 20
 _LOG_STD_RANGE = -20, 2
 _EDGE = 1 - 1e-6  # atanh is infinite at 1
 
@@ -127,7 +121,7 @@ class Policy(NamedTuple):
     def _log_density(self, u: Tensor) -> Tensor:
         gaussian = Normal(self.mean, self.std, validate_args=False).log_prob(u)  # type: ignore[no-untyped-call]
         slope = TanhTransform().log_abs_det_jacobian(u, None)  # type: ignore[no-untyped-call]
-        return (gaussian - slope).sum(-1)  # type: ignore[no-any-return]
+        return torch.sum(gaussian - slope, dim=-1)
 
 
 class SoftActor(nn.Module):
@@ -154,7 +148,8 @@ class SoftActor(nn.Module):
     def loss(self, policy: Policy, q: Value) -> tuple[Tensor, dict[str, Tensor | float]]:
         """What to descend, and what to log."""
         action, log_prob = policy.draw()
-        loss, entropy = (self.ent_wt * log_prob - q(action)).mean(), -log_prob.detach().mean()
+        loss = (self.ent_wt * log_prob - q(action)).mean()
+        entropy = -log_prob.detach().mean()
         tuning = self.log_ent_wt * (entropy + self._size) if self._fixed is None else 0
         logged = {"loss_policy": loss.detach(), "entropy": entropy, "temperature": self.ent_wt}
         return loss + tuning, logged
@@ -183,52 +178,6 @@ class StreamlinedActor(nn.Module):
         return loss, {"loss_policy": loss.detach()}
 
 
-_LOOK_BACK, _AVERAGED = 100, 20  # epochs
-
-
-class Recency:
-    """The windows, and the returns to which η adapts."""
-
-    def __init__(self, settings: TwinQSettings) -> None:
-        self.settings = settings
-        self.eta = settings.ere_eta
-        self._scores: list[float] = []  # of this epoch's episodes
-        self._returns: list[float] = []  # of the latest epochs
-        self._best_improvement = 0.0
-
-    def windows(self, updates: int) -> list[int]:
-        size, least = self.settings.buffer_size, self.settings.ere_min_window
-        return [max(least, int(size * self.eta ** (1000 * k / updates))) for k in range(updates)]
-
-    def add_score(self, score: float) -> None:
-        self._scores.append(score)
-
-    def end_epoch(self) -> None:
-        """An epoch in which no episode ended has the return of the one before."""
-        latest = [fmean(self._scores)] if self._scores else self._returns[-1:]
-        self._scores, self._returns = [], (self._returns + latest)[-_LOOK_BACK:]
-        if len(self._returns) == _LOOK_BACK:
-            improvement = fmean(self._returns[-_AVERAGED:]) - fmean(self._returns[:_AVERAGED])
-            self._best_improvement = max(self._best_improvement, improvement)
-            x = improvement / self._best_improvement if improvement > 0 else 0
-            self.eta = x * self.settings.ere_eta + (1 - x) * self.settings.ere_eta_stalled
-
-    def get_state(self) -> dict[str, Any]:
-        return {
-            "eta": self.eta,
-            "scores": list(self._scores),
-            "returns": list(self._returns),
-            "best_improvement": self._best_improvement,
-        }
-
-    def set_state(self, state: Mapping[str, Any]) -> None:
-        self.eta, self._best_improvement = state["eta"], state["best_improvement"]
-        self._scores, self._returns = list(state["scores"]), list(state["returns"])
-
-
-_AFTER_A_BODY = "256"
-
-
 def munchausen_bonus(log_prob: Tensor, *, scale: float, tau: float) -> Tensor:
     """scale clip(τ log π(a|s), -1, 0)."""
     return scale * (tau * log_prob).clamp(-1, 0)
@@ -239,22 +188,21 @@ class Critic(nn.Module):
 
     def __init__(self, ctx: Context, action_size: int) -> None:
         super().__init__()
-        seen = ctx.observation_space
-        if (
-            isinstance(ctx.plan.arch, str)
-            and ctx.plan.arch != "cnn"
-            and np.dtype(seen.dtype).kind == "f"
-        ):
-            arch, width = ctx.plan.arch, math.prod(seen.shape or ())
-            self.body: nn.Module = Flat(ctx.plan.problem)
+        seen, arch, problem = ctx.observation_space, ctx.plan.arch, ctx.plan.problem
+        is_widths = isinstance(arch, str) and arch != "cnn"
+        if is_widths and np.dtype(seen.dtype).kind == "f":
+            self.body: nn.Module = Flat(problem)
+            width = math.prod(seen.shape or ())
         else:
-            arch, (self.body, width) = _AFTER_A_BODY, ctx.body()
-        self.joint, width = make_row_body(arch, ctx.plan.problem, width + action_size)
+            self.body, width = ctx.body()
+            arch = _AFTER_A_BODY
+        self.joint, width = make_row_body(arch, problem, width + action_size)
         self.last = nn.Linear(width, 1)
 
     def forward(self, observations: Tensor, actions: Tensor) -> Tensor:
         features = self.body(observations).reshape(len(actions), -1)
-        return self.last(self.joint(torch.cat([features, actions], 1)))[:, 0]  # type: ignore[no-any-return]
+        q: Tensor = self.last(self.joint(torch.cat([features, actions], 1)))
+        return q[:, 0]
 
 
 class Twins(nn.ModuleList):
@@ -265,7 +213,7 @@ class Twins(nn.ModuleList):
 
 
 class SAC:
-    Settings = TwinQSettings
+    Settings = SACSettings
     defaults: ClassVar[dict[str, Any]] = {"env": "gym:Pendulum-v1", "eval_period_steps": 5000}
     small_defaults: ClassVar[dict[str, Any]] = {
         "steps": 20_000,
@@ -274,11 +222,12 @@ class SAC:
     }
 
     def __init__(self, ctx: Context) -> None:
-        self._ctx, settings = ctx, ctx.settings
-        self.settings: TwinQSettings = settings
+        settings: SACSettings = ctx.settings
+        self._ctx, self.settings = ctx, settings
         self._action_shape = _action_shape(ctx)
-        size, kind = math.prod(self._action_shape), _ACTORS[settings.actor]
-        self.network = self._actor = kind(ctx, size).to(ctx.device).eval()
+        size = math.prod(self._action_shape)
+        actor = SoftActor(ctx, size) if settings.actor == "sac" else StreamlinedActor(ctx, size)
+        self.network = self._actor = actor.to(ctx.device).eval()
         self._critics = Twins([Critic(ctx, size), Critic(ctx, size)]).to(ctx.device)
         self._targets = copy.deepcopy(self._critics).eval().requires_grad_(False)
         self._actor_optimizer, self._critic_optimizer = (
@@ -294,7 +243,8 @@ class SAC:
         }
         self._replay = make_replay(ctx)
         self._recency = Recency(settings)
-        self._lengths, self._scores = np.zeros(settings.num_envs, int), np.zeros(settings.num_envs)
+        self._lengths = np.zeros(settings.num_envs, int)  # of the episodes under way
+        self._scores = np.zeros(settings.num_envs)
         self._updates = 0
 
     @torch.no_grad()
@@ -303,7 +253,11 @@ class SAC:
         if not greedy and ctx.env_steps < self.settings.warmup_steps:
             return ctx.rng.uniform(-1, 1, shape)
         policy: Policy = self._actor(ctx.tensor(observations))
-        return (policy.greedy() if greedy else policy.draw()[0]).numpy(force=True).reshape(shape)
+        if greedy:
+            actions = policy.greedy()
+        else:
+            actions, _ = policy.draw()
+        return actions.numpy(force=True).reshape(shape)
 
     def learn(self, step: Step) -> None:
         self._replay.add(step)
@@ -314,9 +268,58 @@ class SAC:
             if self._replay.steps >= self.settings.warmup_steps:
                 self._learn_after_episode(int(self._lengths[env]))
             self._lengths[env] = self._scores[env] = 0
-        now, epoch = self._ctx.env_steps, self.settings.ere_epoch_steps
-        for _ in range((now - len(step.action)) // epoch, now // epoch):
+        for _ in range(periods_ended(step, self._ctx.env_steps, self.settings.ere_epoch_steps)):
             self._recency.end_epoch()
+
+    def _learn_after_episode(self, updates: int) -> None:
+        ctx, settings = self._ctx, self.settings
+        windows = self._recency.windows(updates) if settings.ere else [None] * updates
+        self._actor.train()
+        logs = [self._update(draw_batch(self._replay, ctx, window)) for window in windows]
+        self._actor.eval()
+        self._updates += updates
+
+        for name in logs[0]:
+            ctx.record(name, sum(log[name] for log in logs) / updates, n=1)
+        ctx.record("updates", self._updates, n=1)
+        if settings.ere:
+            ctx.record("eta", self._recency.eta, n=1)
+
+    def _update(self, batch: Batch) -> dict[str, Tensor | float]:
+        """A step on the critics, on the actor and on the targets. Gives what to log."""
+        ctx = self._ctx
+        observation = ctx.tensor(batch.observation)
+        action = ctx.tensor(batch.action).reshape(len(observation), -1)
+        policy = self._actor(observation)
+
+        target = self._target(batch, policy, action)
+        q = self._critics(observation, action)
+        q_losses = (ctx.tensor(batch.weight) * losses.mse(q, target.expand_as(q))).mean(1)
+        descend(self._critic_optimizer, q_losses.sum())
+
+        loss, logged = self._actor.loss(policy, lambda a: self._critics(observation, a).amin(0))
+        descend(self._actor_optimizer, loss)
+
+        _follow(self._targets, self._critics, self.settings.target_rate)
+        if self.settings.prioritized:
+            prioritize(self._replay, batch, (q - target).abs().mean(0))
+        logged["q1_loss"], logged["q2_loss"] = q_losses.detach()
+        return logged | {"target": target.mean(), "values": q.detach().mean()}
+
+    @torch.no_grad()
+    def _target(self, batch: Batch, policy: Policy, action: Tensor) -> Tensor:
+        """y, (B,). `policy` is that in the batch's states, and `action` what was taken there."""
+        ctx, settings = self._ctx, self.settings
+        reward, ent_wt = ctx.tensor(batch.reward), self._actor.ent_wt
+        if settings.munchausen:
+            scale, tau = settings.munchausen_scale, settings.munchausen_tau
+            reward = reward + munchausen_bonus(policy.log_prob(action), scale=scale, tau=tau)
+            ent_wt = ent_wt + tau
+        next_observation = ctx.tensor(batch.next_observation)
+        next_action, log_prob = self._actor(next_observation).draw()
+        q1, q2 = self._targets(next_observation, next_action)
+        soft_value: Tensor = torch.minimum(q1, q2) - ent_wt * log_prob
+        return reward + ctx.tensor(batch.discount) * soft_value
 
     def get_state(self) -> dict[str, Any]:
         state = states_of(self._parts)
@@ -327,55 +330,9 @@ class SAC:
         self._recency.set_state(state["recency"])
         self._updates = state["updates"]
 
-    def _learn_after_episode(self, updates: int) -> None:
-        ctx, settings = self._ctx, self.settings
-        self._actor.train()
-        logs = [
-            self._update(draw_batch(self._replay, ctx, window))
-            for window in (self._recency.windows(updates) if settings.ere else [None] * updates)
-        ]
-        self._actor.eval()
-        self._updates += updates
-        columns = {name: sum(log[name] for log in logs) / updates for name in logs[0]}
-        columns |= {"updates": self._updates} | ({"eta": self._recency.eta} if settings.ere else {})
-        for name, value in columns.items():
-            ctx.record(name, value, n=1)
-
-    def _update(self, batch: Batch) -> dict[str, Tensor | float]:
-        observation, weight = self._ctx.tensor(batch.observation), self._ctx.tensor(batch.weight)
-        action = self._ctx.tensor(batch.action).reshape(len(observation), -1)
-        policy = self._actor(observation)
-        target, q = self._target(batch, policy, action), self._critics(observation, action)
-        errors = losses.mse(q, target.expand_as(q))
-        q_losses = (weight * errors).mean(1)
-        descend(self._critic_optimizer, q_losses.sum())
-        loss, logged = self._actor.loss(policy, lambda a: self._critics(observation, a).amin(0))
-        descend(self._actor_optimizer, loss)
-        _follow(self._targets, self._critics, self.settings.target_rate)
-        if self.settings.prioritized:
-            prioritize(self._replay, batch, (q - target).abs().mean(0))
-        logged["q1_loss"], logged["q2_loss"] = q_losses.detach()
-        return logged | {"target": target.mean(), "values": q.detach().mean()}
-
-    @torch.no_grad()
-    def _target(self, batch: Batch, policy: Policy, action: Tensor) -> Tensor:
-        """y, (B,). `policy` is that in the batch's states, and `action` what was taken there."""
-        reward, discount, next_observation = map(self._ctx.tensor, batch[2:5])
-        settings, ent_wt = self.settings, self._actor.ent_wt
-        if settings.munchausen:
-            scale, tau = settings.munchausen_scale, settings.munchausen_tau
-            reward = reward + munchausen_bonus(policy.log_prob(action), scale=scale, tau=tau)
-            ent_wt = ent_wt + tau
-        next_action, log_prob = self._actor(next_observation).draw()
-        value: Tensor = self._targets(next_observation, next_action).amin(0) - ent_wt * log_prob
-        return reward + discount * value
-
 
 class SOP(SAC):
     defaults: ClassVar[dict[str, Any]] = SAC.defaults | {"actor": "sop"}
-
-
-_ACTORS: dict[str, type[SoftActor | StreamlinedActor]] = {"sac": SoftActor, "sop": StreamlinedActor}
 
 
 def _action_shape(ctx: Context) -> tuple[int, ...]:
@@ -392,3 +349,53 @@ def _follow(target: nn.Module, online: nn.Module, rate: float) -> None:
         old.lerp_(new, rate)
     for stale, fresh in zip(target.buffers(), online.buffers(), strict=True):
         stale.copy_(fresh)
+
+
+class Recency:
+    """Emphasizing recent experience (Wang et al., 2020).
+
+    Of the K updates after an episode, update k draws from the newest c_k transitions:
+
+        c_k = max(c_min, ⌊N η^(1000 k / K)⌋),   N the capacity
+
+    η = x η_0 + (1 - x) η_1, where x is the improvement of the returns over the largest one so far.
+    """
+
+    def __init__(self, settings: SACSettings) -> None:
+        self._settings = settings
+        self.eta = settings.ere_eta
+        self._scores: list[float] = []  # of this epoch's episodes
+        self._returns: list[float] = []  # of the latest epochs
+        self._best_improvement = 0.0
+
+    def windows(self, updates: int) -> list[int]:
+        size, least = self._settings.buffer_size, self._settings.ere_min_window
+        return [max(least, int(size * self.eta ** (1000 * k / updates))) for k in range(updates)]
+
+    def add_score(self, score: float) -> None:
+        self._scores.append(score)
+
+    def end_epoch(self) -> None:
+        """An epoch in which no episode ended has the return of the one before."""
+        latest = [fmean(self._scores)] if self._scores else self._returns[-1:]
+        self._returns = (self._returns + latest)[-_LOOK_BACK_EPOCHS:]
+        self._scores = []
+        if len(self._returns) == _LOOK_BACK_EPOCHS:
+            now = fmean(self._returns[-_AVERAGED_EPOCHS:])
+            then = fmean(self._returns[:_AVERAGED_EPOCHS])
+            improvement = now - then
+            self._best_improvement = max(self._best_improvement, improvement)
+            x = improvement / self._best_improvement if improvement > 0 else 0
+            self.eta = x * self._settings.ere_eta + (1 - x) * self._settings.ere_eta_stalled
+
+    def get_state(self) -> dict[str, Any]:
+        return {
+            "eta": self.eta,
+            "scores": list(self._scores),
+            "returns": list(self._returns),
+            "best_improvement": self._best_improvement,
+        }
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        self.eta, self._best_improvement = state["eta"], state["best_improvement"]
+        self._scores, self._returns = list(state["scores"]), list(state["returns"])

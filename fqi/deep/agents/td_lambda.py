@@ -1,6 +1,4 @@
-"""The settings of TD(λ) evaluation. The defaults are those for images.
-
-Evaluation of a fixed expert from a buffer of its games (Bengio, Pineau and Precup, 2020).
+"""Evaluation of a fixed expert from a buffer of its games (Bengio, Pineau and Precup, 2020).
 
     G_t = r_t + γ ((1 - λ) V_target(s_{t+1}) + λ G_{t+1}),   loss = mean d²,   d = V - G
 
@@ -36,6 +34,8 @@ _SGD = "--optimizer sgd", lambda it: it.optimizer == "sgd"
 
 @dataclass(frozen=True, kw_only=True)
 class TDLambdaSettings(Settings):
+    """The defaults are those for images."""
+
     steps: int = setting(500_000, "updates", COUNT.integer)
     num_envs: int = unread("num_envs")
     stop_return: float | None = unread("stop_return")
@@ -86,8 +86,8 @@ class TDLambda:
     }
 
     def __init__(self, ctx: Context) -> None:
-        self._ctx, settings = ctx, ctx.settings
-        self.settings: TDLambdaSettings = settings
+        settings: TDLambdaSettings = ctx.settings
+        self._ctx, self.settings = ctx, settings
         body, width = ctx.body()
         # Without a bias here, V on a body of one-hot states is a table.
         self.network = nn.Sequential(body, nn.Linear(width, 1, bias=False)).to(ctx.device)
@@ -111,51 +111,20 @@ class TDLambda:
             self._exact = self._expert.exact_values()
             ctx.reserve(self._expert.buffer_bytes(settings.buffer_size))
 
-    def values(self, observations: Array) -> Array:
-        """V, (B,)."""
-        return self._values(self.network, observations)
-
-    def act(self, observations: Array, *, greedy: bool = False) -> Array:
-        raise ValueError("td-lambda learns values and has no policy; play its expert")
-
-    def gains(self) -> dict[str, Array]:
-        """What the probes have measured: the arrays of gains.npz. A loaded agent has none."""
-        return self._gains.arrays() if hasattr(self, "_gains") else {}
-
-    def get_state(self) -> dict[str, Any]:
-        return states_of(self._parts)
-
-    def set_state(self, state: Mapping[str, Any]) -> None:
-        load_states(self._parts, state)
-
-    @cached_property
-    def _expert(self) -> Expert:
-        ctx, settings = self._ctx, self.settings
-        file = ctx.plan.inputs.get("expert")
-        return Expert(file, ctx.plan, epsilon=settings.expert_epsilon, trust=settings.trust)
-
     def own_loop(self) -> Iterator[None]:
+        """Fill the buffer with the expert's games, and then only learn from it."""
         ctx, settings = self._ctx, self.settings
         self._buffer = self._expert.fill(settings.buffer_size)
         values = self._freeze_targets()
-        if ctx.env_steps:
-            self._exact, values = self._expert.exact_values(), self._buffer.values(self.values)[0]
+        if ctx.env_steps:  # it resumes, so the network differs from its target
+            self._exact = self._expert.exact_values()
+            values, _ = self._buffer.values(self.values)
         else:
             ctx.count(0, self._buffer.game_scores)
         self._gains = Gains(ctx, self._buffer, self.values, self.loss, values)
         while True:
             self._update()
             yield
-
-    def own_scores(self, evaluate: bool) -> dict[str, float]:
-        mdp, states = self._ctx.mdp, self._buffer.states
-        if mdp is None or states is None or self._exact is None:
-            return {}
-        return value_errors(self.values, mdp, self._exact, states)
-
-    def own_files(self, folder: Path) -> None:
-        if hasattr(self, "_gains"):
-            self._gains.save(folder)
 
     def _update(self) -> None:
         ctx, settings = self._ctx, self.settings
@@ -186,3 +155,36 @@ class TDLambda:
         values: Tensor = network.eval()(self._ctx.tensor(observations))[:, 0]
         network.train()
         return values.numpy(force=True)
+
+    def own_scores(self, evaluate: bool) -> dict[str, float]:
+        mdp, states = self._ctx.mdp, self._buffer.states
+        if mdp is None or states is None or self._exact is None:
+            return {}
+        return value_errors(self.values, mdp, self._exact, states)
+
+    def own_files(self, folder: Path) -> None:
+        if hasattr(self, "_gains"):
+            self._gains.save(folder)
+
+    def values(self, observations: Array) -> Array:
+        """V, (B,)."""
+        return self._values(self.network, observations)
+
+    def act(self, observations: Array, *, greedy: bool = False) -> Array:
+        raise ValueError("td-lambda learns values and has no policy; play its expert")
+
+    def gains(self) -> dict[str, Array]:
+        """What the probes have measured: the arrays of gains.npz. A loaded agent has none."""
+        return self._gains.arrays() if hasattr(self, "_gains") else {}
+
+    def get_state(self) -> dict[str, Any]:
+        return states_of(self._parts)
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        load_states(self._parts, state)
+
+    @cached_property
+    def _expert(self) -> Expert:
+        ctx, settings = self._ctx, self.settings
+        file = ctx.plan.inputs.get("expert")
+        return Expert(file, ctx.plan, epsilon=settings.expert_epsilon, trust=settings.trust)

@@ -8,7 +8,7 @@ import torch
 from gymnasium import spaces
 
 from fqi import deep
-from fqi.deep.agents.sac import SOP, Policy, Recency, TwinQSettings, munchausen_bonus
+from fqi.deep.agents.sac import SOP, Policy, Recency, SACSettings, munchausen_bonus
 from fqi.deep.checkpoints import pack, unpack
 
 from agents import Counting, built, untimed
@@ -53,18 +53,18 @@ def fill(agent, ctx, steps):
 
 
 def test_the_windows_shrink_over_an_episodes_updates():
-    assert Recency(TwinQSettings()).windows(4) == [1_000_000, 285_607, 81_571, 23_297]
-    assert Recency(TwinQSettings(ere_min_window=10**5)).windows(4)[1:] == [285_607, 10**5, 10**5]
+    assert Recency(SACSettings()).windows(4) == [1_000_000, 285_607, 81_571, 23_297]
+    assert Recency(SACSettings(ere_min_window=10**5)).windows(4)[1:] == [285_607, 10**5, 10**5]
 
 
 def test_eta_follows_the_improvement_of_the_returns():
-    recency, etas = Recency(TwinQSettings()), []
+    recency, etas = Recency(SACSettings()), []
     for score in [*range(100), *[99] * 100, *range(99, 0, -1)]:
         recency.add_score(score - 1)
         recency.add_score(score + 1)
         recency.end_epoch()
         etas.append(recency.eta)
-        recency, state = Recency(TwinQSettings()), recency.get_state()
+        recency, state = Recency(SACSettings()), recency.get_state()
         recency.set_state(unpack(pack(state)))
     assert etas[:100] == [0.995] * 100  # the first improvement, 89.5 - 9.5, is the largest
     x = (99 - 59.5) / 80
@@ -73,7 +73,7 @@ def test_eta_follows_the_improvement_of_the_returns():
 
 
 def test_eta_survives_flat_returns_and_epochs_without_an_episode():
-    recency = Recency(TwinQSettings())
+    recency = Recency(SACSettings())
     recency.end_epoch()
     recency.add_score(3)
     for _ in range(100):
