@@ -8,11 +8,11 @@ if TYPE_CHECKING:
     from fqi.deep.checkpoints import load
     from fqi.deep.replay import Replay
     from fqi.deep.runner import Result, run
-    from fqi.deep.settings import Settings
+    from fqi.deep.settings import Settings, as_input
     from fqi.deep.step import Step
     from fqi.fields import setting
 
-__all__ = ["Context", "Replay", "Result", "Settings", "Step", "load", "run", "setting"]
+__all__ = ["Context", "Replay", "Result", "Settings", "Step", "as_input", "load", "run", "setting"]
 
 _HOMES = {
     "Context": "fqi.deep.agent",
@@ -20,6 +20,7 @@ _HOMES = {
     "Result": "fqi.deep.runner",
     "Settings": "fqi.deep.settings",
     "Step": "fqi.deep.step",
+    "as_input": "fqi.deep.settings",
     "load": "fqi.deep.checkpoints",
     "run": "fqi.deep.runner",
     "setting": "fqi.fields",

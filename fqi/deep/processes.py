@@ -12,7 +12,7 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from multiprocessing.connection import wait
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -39,14 +39,6 @@ class Report(NamedTuple):
     games: list[tuple[int, float]]  # after how many of those steps each ended, and its score
     recorded: dict[str, list[float]]
     content: Any
-
-
-class Learner(Protocol):
-    def receive(self, report: Report) -> None:
-        """Learn from a report."""
-
-    def network_for(self, process: int) -> nn.Module:
-        """The network whose weights that process is to go on with."""
 
 
 class Player:
@@ -88,11 +80,20 @@ class _Failure(NamedTuple):
     overflowed: bool
 
 
-def learn_from_processes(learner: Learner, work: Work, ctx: Context) -> Generator[None, None, None]:
-    """An `own_loop`, which yields after answering each report. No process outlives it."""
+def learn_from_processes(
+    ctx: Context,
+    work: Work,
+    *,
+    receive: Callable[[Report], None],
+    network_for: Callable[[int], nn.Module],
+) -> Generator[None, None, None]:
+    """An `own_loop`, which yields after answering each report. No process outlives it.
+
+    `receive` learns from a report. Its process then goes on with the weights of `network_for` it.
+    """
 
     def send_weights(process: int) -> None:
-        workers[process].send((ctx.env_steps, weights_of(learner.network_for(process))))
+        workers[process].send((ctx.env_steps, weights_of(network_for(process))))
 
     with _started(work, ctx) as workers:
         for process in range(len(workers)):
@@ -100,7 +101,7 @@ def learn_from_processes(learner: Learner, work: Work, ctx: Context) -> Generato
         try:
             for report in _reports(workers):
                 _count(report, ctx)
-                learner.receive(report)
+                receive(report)
                 send_weights(report.process)
                 yield
         except (GeneratorExit, FloatingPointError):  # the run has finished, or diverged
@@ -112,6 +113,7 @@ def learn_from_processes(learner: Learner, work: Work, ctx: Context) -> Generato
 
 
 def weights_of(network: nn.Module) -> Weights:
+    """Parameters and buffers, as they are sent."""
     return as_arrays(network.state_dict().items())
 
 

@@ -1,9 +1,10 @@
 """The settings of every deep run. An agent adds its own in a subclass.
 
 The defaults here are those for images. `SMALL_DEFAULTS` take their place for anything else.
-A setting that is added needs its earlier value in storage/migrating.py, unless that is its default.
+A setting that is added needs its earlier value in checkpoints.py, unless that is its default.
 """
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -29,7 +30,18 @@ _ON_ATARI = "an Atari game", lambda settings: str(settings.env).startswith(ATARI
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """docs/deep.md describes each. Steps are the agent's, counted over all environments."""
+    """The settings of every deep run, which an agent extends in a subclass.
+
+    Each field is a flag of `fqi deep` and a keyword of `fqi.deep.run`; docs/deep.md describes them.
+    Steps are the agent's, counted over all environments.
+
+    Example:
+        ```python
+        @dataclass(frozen=True, kw_only=True)
+        class Settings(fqi.deep.Settings):
+            rate: float = fqi.deep.setting(0.1, "the step size")
+        ```
+    """
 
     env: Any = setting("grid16onehot", "atari:GAME, gym:ID, any MDP, or my.py:make")
     seed: int = setting(0, "seeds the agent and the environments", SEEDS.integer)
@@ -79,11 +91,29 @@ class Settings:
         check_fields(self)
 
 
-def as_input(resolve: Resolve, declared: Any) -> Any:
-    """Mark a setting that names code or a file which only learning needs.
+def _read_file(name: Any) -> SourceFile:
+    if not isinstance(name, str | os.PathLike):
+        raise ValueError(f"an input must be given as the name of a file, not {name!r}")
+    return SourceFile.read("input", name)
 
-    What `resolve` makes of it goes to the workers as `ctx.plan.inputs[name]`. It counts in the
-    hash.
+
+def as_input(declared: Any, *, resolve: Resolve = _read_file) -> Any:
+    """Mark a setting that names a file which only learning needs.
+
+    The file is read once, before any run starts. Its content counts in a run's identity, and goes
+    to the workers as `ctx.plan.inputs[name]`. A loaded checkpoint does without it.
+
+    Args:
+        declared: What `setting` gave.
+        resolve: Reads the file, given the setting's value, in the place of a plain read.
+
+    Returns:
+        A field for a subclass of `Settings`.
+
+    Example:
+        ```python
+        table: str | None = fqi.deep.as_input(fqi.deep.setting(None, "a file of first values"))
+        ```
     """
     return field(default=declared.default, metadata={**declared.metadata, "resolve": resolve})
 

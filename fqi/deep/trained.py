@@ -27,9 +27,21 @@ class Trained:
     def act(
         self, observations: Any, *, greedy: bool = True, allowed: ArrayLike | None = None
     ) -> Array:
-        """An action for each of the observations, which `env.step` takes as it is.
+        """Choose an action for each observation.
 
-        `allowed` is a (B, A) mask. An MDP's own is used wherever the observations tell it.
+        Args:
+            observations: A batch of the environment's own observations, such as `[observation]`.
+            greedy: With False, the agent explores as it did while it learned.
+            allowed: A (B, A) mask. An MDP's own is used wherever the observations tell it.
+
+        Returns:
+            B actions, each of which `env.step` takes as it is.
+
+        Example:
+            ```python
+            observation, info = env.reset()
+            (action,) = agent.act([observation])
+            ```
         """
         rows = self._rows(observations)
         mask = self._mask(rows, allowed)
@@ -37,9 +49,18 @@ class Trained:
         return np.asarray(self._problem.translation.own_action(actions))
 
     def q_values(self, observations: Any, *, allowed: ArrayLike | None = None) -> Array:
-        """(B, A), with the first action in column 0, and -inf for a forbidden one."""
+        """Give the action values of an agent that has any.
+
+        Args:
+            observations: A batch of the environment's own observations.
+            allowed: A (B, A) mask, as for `act`.
+
+        Returns:
+            (B, A) values, with the first action in column 0, and -inf for a forbidden one.
+        """
         rows = self._rows(observations)
-        q, mask = self.unwrapped.q_values(rows), self._mask(rows, allowed)
+        q = self.unwrapped.q_values(rows)
+        mask = self._mask(rows, allowed)
         return q if mask is None else np.where(mask, q, -np.inf)
 
     @property  # type: ignore[misc]

@@ -22,7 +22,7 @@ from fqi.widths import check_arch_name, check_size, parse_widths
 # A torch state dict in NumPy: "0.weight" (outputs, inputs), "0.bias", "2.weight", ...
 Parameters = dict[str, NDArray[Any]]
 
-NETWORKS = Registry("arch", "fqi.learning.networks", {})
+NETWORKS = Registry("arch", "fqi.networks", {})
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ class Odd(nn.Sequential):
 
 
 def send(agent, content):
-    agent.receive(Report(0, 0, [], {}, content))
+    agent._receive(Report(0, 0, [], {}, content))
 
 
 def some_samples(seed):

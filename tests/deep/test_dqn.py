@@ -135,7 +135,10 @@ def test_the_priority_is_the_error_of_a_value_and_the_loss_of_a_distribution(nam
     agent = deep.run(name, **TINY, **settings, steps=60, prioritized=True).agent
     batch = copy.deepcopy(agent._replay).sample(16)
     outputs, target, _ = agent.compare(batch)
-    expected = (outputs - target)[:, 0].abs() if name == "dqn" else agent.head.loss(outputs, target)
+    if name == "dqn":
+        expected = (outputs - target)[:, 0].abs()
+    else:
+        expected = agent.head.loss(outputs, target, outputs[:, None], None)
     agent._update()
     stored = agent._replay._priorities.masses[batch.slot] ** (1 / 0.6)
     assert stored == pytest.approx(expected.numpy(force=True) + 1e-5, rel=1e-4)
@@ -207,7 +210,7 @@ def test_an_update_stays_on_the_device(head):
     parts = dict.fromkeys(RAINBOW, True)
     with built("dqn", on="meta", env=corridor(), head=head, **parts) as (agent, _):
         outputs, target, _ = agent.compare(transitions([0.9, 0]))
-        agent.head.loss(outputs, target).mean().backward()
+        agent.head.loss(outputs, target, outputs[:, None], None).mean().backward()
     assert {x.grad.device.type for x in agent.network.parameters()} == {"meta"}
 
 

@@ -85,13 +85,13 @@ def test_a_negative_loss_also_pulls_together_and_the_sum_is_conserved(distance):
     with built("elastic", **TINY, distance=distance, lr=1e-3, elasticity=1) as (agent, ctx):
         master, (own, report) = vector(agent._master), report_from_elsewhere(ctx, -1.0)
         gap = (own["value"](torch.arange(4)) - agent._master["value"](torch.arange(4))).abs().max()
-        agent.receive(report)
+        agent._receive(report)
         torch.testing.assert_close(
-            vector(agent._master) + vector(agent.network_for(1)), master + vector(own)
+            vector(agent._master) + vector(agent._local[1]), master + vector(own)
         )
-        assert torch.equal(vector(agent.network_for(0)), master)
+        assert torch.equal(vector(agent._local[0]), master)
         pulled = report.content._replace(weights=weights_of(copy.deepcopy(agent._local[1])))
-        agent.receive(report._replace(content=pulled))
+        agent._receive(report._replace(content=pulled))
     assert ctx._state.recorded["distance_value"][0] == pytest.approx(
         gap.item()
     )  # whatever the setting
@@ -105,7 +105,7 @@ def test_a_negative_loss_also_pulls_together_and_the_sum_is_conserved(distance):
 def test_weights_move_by_a_share_of_their_difference(elasticity, share):
     with built("elastic", **TINY, lr=0.1, elasticity=elasticity) as (agent, ctx):
         master, (own, report) = vector(agent._master), report_from_elsewhere(ctx, 1.0)
-        agent.receive(report)
+        agent._receive(report)
     move = share * (vector(own) - master)
     torch.testing.assert_close(vector(agent._master), master + move)
     torch.testing.assert_close(vector(agent._local[1]), vector(own) - move)
@@ -121,7 +121,7 @@ def test_equal_networks_stay_as_they_are(distance):
     with built("elastic", **TINY, distance=distance) as (agent, ctx):
         before, report = vector(agent._master), report_from_elsewhere(ctx, 1.0)[1]
         same = report.content._replace(weights=weights_of(agent._master))
-        agent.receive(report._replace(content=same))
+        agent._receive(report._replace(content=same))
     assert torch.equal(vector(agent._master), before)
     assert torch.equal(vector(agent._local[1]), before)
 
@@ -129,7 +129,7 @@ def test_equal_networks_stay_as_they_are(distance):
 def test_no_elasticity_freezes_the_master():
     with built("elastic", **TINY, elasticity=0) as (agent, ctx):
         before, (own, report) = vector(agent._master), report_from_elsewhere(ctx, 1.0)
-        agent.receive(report)
+        agent._receive(report)
     assert torch.equal(vector(agent._master), before)
     assert torch.equal(vector(agent._local[1]), vector(own))
 
@@ -178,11 +178,11 @@ def test_scores_are_sums_of_rewards_and_survive_a_checkpoint():
         player = Player(envs)
         for _ in range(7):
             player.step(np.zeros(1, int))
-        agent.receive(Report(0, player.steps, player.games, {}, None))
+        agent._receive(Report(0, player.steps, player.games, {}, None))
         agent._local[0]["value"][-1].bias.data[:] = 5
     with built("elastic", **settings, seed=1) as (resumed, _):
         resumed.set_state(unpack(pack(agent.get_state())))
-        resumed.receive(Report(0, 2, [(2, -1.0)], {}, None))
+        resumed._receive(Report(0, 2, [(2, -1.0)], {}, None))
     found = resumed.scores()
     assert list(found["episodes"]) == [3, 0]
     np.testing.assert_equal(found["scores"], [[np.nan] * 2 + [6] * 6 + [-1], [np.nan] * 9])

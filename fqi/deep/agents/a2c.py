@@ -76,7 +76,7 @@ class A2CSettings(ImitationSettings):
         "step", "step; dry discards each gradient; none only acts", one_of("step", "dry", "none")
     )
     demonstrations: Any = as_input(
-        trajectories_file, setting(None, DEMONSTRATIONS, only_with=_LEARNING)
+        setting(None, DEMONSTRATIONS, only_with=_LEARNING), resolve=trajectories_file
     )
     max_advantage: float = setting(
         0.0,

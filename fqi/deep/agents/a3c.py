@@ -169,18 +169,17 @@ class A3C:
         return draw_actions(among(logits, allowed), self._ctx.rng)
 
     def own_loop(self) -> Iterator[None]:
-        return processes.learn_from_processes(self, self._work, self._ctx)
+        return processes.learn_from_processes(
+            self._ctx, self._work, receive=self._receive, network_for=lambda process: self.network
+        )
 
-    def receive(self, report: Report) -> None:
+    def _receive(self, report: Report) -> None:
         self._messages.append(report.content)
         if len(self._messages) == self.settings.micro_batches:
             self._find_gradient(self._messages)
             self._descend()
             self._messages = []
             self._imitate()
-
-    def network_for(self, process: int) -> nn.Module:
-        return self.network
 
     def _find_gradient(self, messages: list[Any]) -> None:
         torch.autograd.backward(loss_of(self._ctx, self.network, _joined(messages)))

@@ -180,7 +180,7 @@ _DEMO = "--demonstrations", lambda settings: settings.demonstrations is not None
 
 @dataclass(frozen=True, kw_only=True)
 class ImitationSettings(Settings):
-    demonstrations: Any = as_input(trajectories_file, setting(None, DEMONSTRATIONS))
+    demonstrations: Any = as_input(setting(None, DEMONSTRATIONS), resolve=trajectories_file)
     demo_batch_size: int = setting(
         16, "actions in an imitation step", BATCH_SIZES.integer, only_with=_DEMO
     )

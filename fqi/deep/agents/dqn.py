@@ -71,7 +71,7 @@ class DQNSettings(PrioritySettings):
     n_steps: int = setting(1, "rewards before the bootstrap", N_STEPS.integer)
     head: str = setting("scalar", "scalar, c51 or quantile", one_of("scalar", "c51", "quantile"))
     loss: Any = as_input(
-        _LOSSES.resolve, setting("mse", "mse, huber, cql or my.py:f", only_with=_SCALAR)
+        setting("mse", "mse, huber, cql or my.py:f", only_with=_SCALAR), resolve=_LOSSES.resolve
     )
     atoms: int = setting(
         51, "atoms or quantiles", Interval(2, 1000).integer, only_with=_DISTRIBUTION
@@ -177,7 +177,7 @@ class DQN:
         batch = draw_batch(self._replay, ctx)
         self.network.set_mode(fitting=True, noise=True)
 
-        target, following = self.targets(batch)
+        target, following = self._targets(batch)
         outputs = self.network(ctx.tensor(batch.observation))
         prediction = _of_actions(outputs, ctx.tensor(batch.action))
         per_sample = head.loss(prediction, target, outputs, batch.allowed)
@@ -200,7 +200,7 @@ class DQN:
         ctx.record("updates", self._updates, n=1)
 
     @torch.no_grad()
-    def targets(self, batch: Batch) -> tuple[Tensor, Tensor]:
+    def _targets(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """y, and the target network's outputs at (s', a*), from which it is made. Both (B, N)."""
         ctx = self._ctx
         next_observation = ctx.tensor(batch.next_observation)
@@ -212,8 +212,8 @@ class DQN:
         return self.head.target(following, reward[:, None], discount[:, None]), following
 
     def compare(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
-        """For a figure: the outputs at (s, a), and then the two `targets`."""
-        target, following = self.targets(batch)
+        """For a figure: the outputs at (s, a), their target, and what it is made from."""
+        target, following = self._targets(batch)
         outputs = self.network(self._ctx.tensor(batch.observation))
         return _of_actions(outputs, self._ctx.tensor(batch.action)), target, following
 

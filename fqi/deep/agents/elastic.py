@@ -254,17 +254,19 @@ class Elastic:
         return logits.argmax(axis=1) if greedy else draw_actions(logits, self._ctx.rng)
 
     def own_loop(self) -> Iterator[None]:
-        return processes.learn_from_processes(self, Work(Networks, play_and_learn), self._ctx)
+        return processes.learn_from_processes(
+            self._ctx,
+            Work(Networks, play_and_learn),
+            receive=self._receive,
+            network_for=lambda process: self._local[process],
+        )
 
-    def receive(self, report: Report) -> None:
+    def _receive(self, report: Report) -> None:
         process, before = report.process, self._steps[report.process]
         self._games[process] += [(before + step, score) for step, score in report.games]
         self._steps[process] += report.steps
         if report.content:
             self._couple(self._local[process], report.content)
-
-    def network_for(self, process: int) -> nn.Module:
-        return self._local[process]
 
     def _couple(self, local: Any, progress: Progress) -> None:
         ctx, settings = self._ctx, self._ctx.settings

@@ -44,8 +44,8 @@ class TDLambdaSettings(Settings):
     eval_epsilon: float = unread("eval_epsilon")
 
     expert: Any = as_input(
-        expert_file,
         setting(None, "a checkpoint or trajectories; by default an MDP's optimal policy"),
+        resolve=expert_file,
     )
     trust: bool = setting(
         False, "run the Python files that the expert names", switch, only_with=_CHECKPOINT
