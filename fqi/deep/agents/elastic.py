@@ -240,7 +240,8 @@ class Elastic:
     }
 
     def __init__(self, ctx: Context) -> None:
-        self._ctx, count = ctx, ctx.settings.processes
+        self._ctx, self.settings = ctx, ctx.settings
+        count = ctx.settings.processes
         ctx.reserve(count * _replay(ctx).nbytes)
         self.network = self._master = Networks(ctx).to(ctx.device).eval()
         self._local = nn.ModuleList(copy.deepcopy(self._master) for _ in range(count))
@@ -269,7 +270,7 @@ class Elastic:
             self._couple(self._local[process], report.content)
 
     def _couple(self, local: Any, progress: Progress) -> None:
-        ctx, settings = self._ctx, self._ctx.settings
+        ctx, settings = self._ctx, self.settings
         processes.load_weights(local, progress.weights)
         if settings.elasticity:  # running statistics have no gradient to follow
             processes.load_weights(self._master, processes.as_arrays(local.named_buffers()))
