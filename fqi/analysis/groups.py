@@ -295,7 +295,7 @@ def _labels(first: pd.DataFrame, name: str) -> list[str]:
     namesakes = defaultdict(set)
     for path, digest in set(files):
         namesakes[without_folders(path)].add((path, digest))
-    labels = {}
+    labels: dict[tuple[str, str], str] = {}
     for short_name, versions in namesakes.items():
         labels |= _label_versions(short_name, versions)
     return [labels[file] for file in files]

@@ -13,7 +13,8 @@ PRESET = PRESETS["medium"]
 
 def world(study, sign):
     """A run for each of the study's settings. With sign 1, the paper is right in everything."""
-    grid = {"env": ["a", "b"], "seed": range(20), "ent_wt": [0, 0.1], "arch": ["64x64"]}
+    # Seven seeds are about the fewest that can show a share of divergence to be below 5%.
+    grid = {"env": ["a", "b"], "seed": range(7), "ent_wt": [0, 0.1], "arch": ["64x64"]}
     grid |= {"wscheme": ["none"], "data": ["exact"], "stop": ["none"], "num_samples": [32]}
     grid |= {"max_project_steps": [100], "smooth_target_tau": [1]} | STUDIES[study](PRESET)
     runs = pd.MultiIndex.from_product(grid.values(), names=grid).to_frame(index=False)
