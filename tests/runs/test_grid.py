@@ -49,6 +49,12 @@ def test_a_folder_that_names_no_kind_is_reused():
     assert "kind" not in json.loads(fqi.load_results(folder).settings[0])
 
 
+def test_an_agents_own_setting_named_kind_survives_in_an_earlier_folder():
+    earlier = {"env": "cliffwalk", "agent": "my.py:A", "log_period_steps": None, "kind": "soft"}
+    Path("params.json").write_text(json.dumps(earlier))
+    assert read_params(Path()) == earlier | {"kind": "deep", "kind_setting": "soft"}
+
+
 def test_an_absurd_product_is_refused_at_once():
     with pytest.raises(ValueError, match="1,000,000,000 runs"):
         names(seed=range(1000), iterations=range(1000), n_steps=range(1000))
