@@ -75,36 +75,6 @@ class Plan:
         return int(sequence.generate_state(1)[0] >> 2)
 
 
-def settings_class(agent: Part) -> type[Settings]:
-    """The class of an agent's settings, checked."""
-    found = getattr(agent.load(), "Settings", Settings)
-    if not (isinstance(found, type) and issubclass(found, Settings)):
-        raise agent.failure(ValueError("its Settings must be a subclass of fqi.deep.Settings"))
-    if undeclared := vars(found).get("__annotations__", {}).keys() - found.__dataclass_fields__:
-        problem = f"its Settings need @dataclass(frozen=True, kw_only=True) for {min(undeclared)}"
-        raise agent.failure(ValueError(problem))
-    return found
-
-
-def default_values(agent: Part, *, small: bool) -> dict[str, Any]:
-    """Each setting's default for images, or for anything else."""
-    maker, fields = agent.load(), dataclasses.fields(settings_class(agent))
-    values = {field.name: field.default for field in fields}
-    changes = dict(getattr(maker, "defaults", {}))
-    if small:
-        inherited = {field.name for field in fields if field in dataclasses.fields(Settings)}
-        values |= {name: x for name, x in SMALL_DEFAULTS.items() if name in inherited}
-        changes |= getattr(maker, "small_defaults", {})
-    unknown = sorted(changes.keys() - values.keys())
-    if unknown:
-        raise agent.failure(unknown_name("default", unknown[0], values))
-    values |= changes
-    missing = [name for name, value in values.items() if value is dataclasses.MISSING]
-    if missing:
-        raise agent.failure(ValueError(f"its setting {missing[0]} needs a default"))
-    return values
-
-
 def make_plan(
     wanted: object, given: Mapping[str, Any], cache: Cache | None = None, *, version_1: bool = False
 ) -> Plan:
@@ -133,8 +103,38 @@ def make_plan(
     if version_1:
         problem = dataclasses.replace(problem, version_1=True)
     else:
-        check_sizes(values, problem, is_builtin=agent.is_builtin)
+        _check_sizes(values, problem, is_builtin=agent.is_builtin)
     return Plan(agent, values, defaults, problem, resolve_arch(values["arch"]), inputs)
+
+
+def settings_class(agent: Part) -> type[Settings]:
+    """The class of an agent's settings, checked."""
+    found = getattr(agent.load(), "Settings", Settings)
+    if not (isinstance(found, type) and issubclass(found, Settings)):
+        raise agent.failure(ValueError("its Settings must be a subclass of fqi.deep.Settings"))
+    if undeclared := vars(found).get("__annotations__", {}).keys() - found.__dataclass_fields__:
+        problem = f"its Settings need @dataclass(frozen=True, kw_only=True) for {min(undeclared)}"
+        raise agent.failure(ValueError(problem))
+    return found
+
+
+def default_values(agent: Part, *, small: bool) -> dict[str, Any]:
+    """Each setting's default for images, or for anything else."""
+    maker, fields = agent.load(), dataclasses.fields(settings_class(agent))
+    values = {field.name: field.default for field in fields}
+    changes = dict(getattr(maker, "defaults", {}))
+    if small:
+        inherited = {field.name for field in fields if field in dataclasses.fields(Settings)}
+        values |= {name: x for name, x in SMALL_DEFAULTS.items() if name in inherited}
+        changes |= getattr(maker, "small_defaults", {})
+    unknown = sorted(changes.keys() - values.keys())
+    if unknown:
+        raise agent.failure(unknown_name("default", unknown[0], values))
+    values |= changes
+    missing = [name for name, value in values.items() if value is dataclasses.MISSING]
+    if missing:
+        raise agent.failure(ValueError(f"its setting {missing[0]} needs a default"))
+    return values
 
 
 def _take_settings(agent: Part, given: Mapping[str, Any]) -> tuple[Part, dict[str, Any]]:
@@ -170,7 +170,7 @@ def _hashable(value: object) -> object:
     return value if isinstance(value, str | int | float | None) else id(value)
 
 
-def check_sizes(values: Mapping[str, Any], problem: Problem, *, is_builtin: bool) -> None:
+def _check_sizes(values: Mapping[str, Any], problem: Problem, *, is_builtin: bool) -> None:
     """Limit what settings come to together. A plugin's own settings may mean anything."""
     for name in ("log_period_steps", "eval_period_steps"):
         if values[name] and values["steps"] > _MOST_ROWS * max(values[name], values["num_envs"]):

@@ -97,7 +97,7 @@ def _read_file(name: Any) -> SourceFile:
     return SourceFile.read("input", name)
 
 
-def as_input(declared: Any, *, resolve: Resolve = _read_file) -> Any:
+def as_input(declared: Any, *, resolve: Resolve | None = None) -> Any:
     """Mark a setting that names a file which only learning needs.
 
     The file is read once, before any run starts. Its content counts in a run's identity, and goes
@@ -115,7 +115,8 @@ def as_input(declared: Any, *, resolve: Resolve = _read_file) -> Any:
         table: str | None = fqi.deep.as_input(fqi.deep.setting(None, "a file of first values"))
         ```
     """
-    return field(default=declared.default, metadata={**declared.metadata, "resolve": resolve})
+    metadata = {**declared.metadata, "resolve": resolve or _read_file}
+    return field(default=declared.default, metadata=metadata)
 
 
 def inputs_of(settings: type[Settings]) -> dict[str, Resolve]:

@@ -398,6 +398,11 @@ def transition_matrix(mdp: MDP) -> Any:
     return sparse.csr_array((rows.prob, rows.successor, rows.row_start), shape=shape)
 
 
+def listed_transitions(mdp: MDP) -> dict[str, NDArray[Any]]:
+    """The arrays that would make this MDP again, with a row for each transition."""
+    return mdp._listed()
+
+
 def is_stated(mdp: MDP, name: str) -> bool:
     """Whether someone chose its "discount" or its "horizon", which is otherwise a default."""
     return name in mdp._stated

@@ -43,6 +43,7 @@ from fqi.fields import BATCH_SIZES, STEPS, one_of, setting
 from fqi.learning.networks import NoisyLinear
 from fqi.learning.plugins import checked_loss
 from fqi.mdp import MDP
+from fqi.mdp.record import listed_transitions
 from fqi.mdp.transitions import END
 from fqi.registry import Entry, Part, Registry
 
@@ -460,7 +461,7 @@ def possible_returns(mdp: MDP) -> tuple[float, float]:
     Atoms that spanned a large penalty at every step would be too coarse. So where even the best
     future cannot make up for an action's reward, that action counts only once.
     """
-    listed = mdp._listed()
+    listed = listed_transitions(mdp)
     possible = listed["prob"] > 0
     state, action = listed["state"][possible], listed["action"][possible]
     ends, paid = listed["next_state"][possible] == END, listed["reward"]
