@@ -6,6 +6,8 @@ pages. On the site they lie side by side.
 
 from pathlib import Path
 
+from markdown import Extension, Markdown
+from markdown.inlinepatterns import SimpleTextInlineProcessor
 from mkdocs.config.defaults import MkDocsConfig
 from mkdocs.structure.files import File, Files
 
@@ -15,6 +17,18 @@ SITE_NAMES = {
     "CHANGELOG.md": "CHANGELOG.md",
     "CITATION.cff": "CITATION.cff",
 }
+
+
+class OptimalStars(Extension):
+    """Keep the star of Q* and V* in a docstring, which Markdown would read as emphasis."""
+
+    def extendMarkdown(self, md: Markdown) -> None:
+        # The priority lies below those of code spans and escapes, and above that of emphasis.
+        md.inlinePatterns.register(SimpleTextInlineProcessor(r"((?<=[QV])\*)"), "star", 175)
+
+
+def on_config(config: MkDocsConfig) -> None:
+    config.markdown_extensions.append(OptimalStars())
 
 
 def on_files(files: Files, config: MkDocsConfig) -> Files:
