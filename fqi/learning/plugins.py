@@ -7,6 +7,7 @@ body:     f(observation_space), a module from observations to (B, F) features, w
 
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -20,17 +21,14 @@ def checked_loss(function: Callable[..., Any]) -> Loss:
     """The loss as a function of the prediction, (B,), the target, (B,), and Q(s,·), (B, A)."""
     parameters = list(parameters_of(getattr(function, "forward", function)))
     takes_q = "q" in parameters[2:]
+    return partial(_per_sample, function, takes_q)  # unlike a closure, this pickles with an agent
 
-    def per_sample(prediction: Tensor, target: Tensor, q: Tensor) -> Tensor:
-        answer = function(prediction, target, q=q) if takes_q else function(prediction, target)
-        if not isinstance(answer, Tensor) or answer.shape != prediction.shape:
-            got = tuple(answer.shape) if isinstance(answer, Tensor) else type(answer).__name__
-            raise ValueError(f"it must return a tensor with one value per sample, not {got}")
-        if not answer.requires_grad:
-            raise ValueError("its result has no gradient; compute it in torch throughout")
-        return answer
 
-    return per_sample
+def _per_sample(
+    function: Callable[..., Any], takes_q: bool, prediction: Tensor, target: Tensor, q: Tensor
+) -> Tensor:
+    answer = function(prediction, target, q=q) if takes_q else function(prediction, target)
+    return checked_per_sample(answer, prediction)
 
 
 def is_body(maker: Callable[..., Any]) -> bool:
