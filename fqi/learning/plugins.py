@@ -28,7 +28,12 @@ def _per_sample(
     function: Callable[..., Any], takes_q: bool, prediction: Tensor, target: Tensor, q: Tensor
 ) -> Tensor:
     answer = function(prediction, target, q=q) if takes_q else function(prediction, target)
-    return checked_per_sample(answer, prediction)
+    if not isinstance(answer, Tensor) or answer.shape != prediction.shape:
+        got = tuple(answer.shape) if isinstance(answer, Tensor) else type(answer).__name__
+        raise ValueError(f"it must return a tensor with one value per sample, not {got}")
+    if not answer.requires_grad:
+        raise ValueError("its result has no gradient; compute it in torch throughout")
+    return answer
 
 
 def is_body(maker: Callable[..., Any]) -> bool:
