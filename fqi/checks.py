@@ -118,7 +118,7 @@ def real_array(
     return array if array.flags.aligned else array.copy()
 
 
-def first_true(mask: NDArray[np.bool_]) -> int | None:
+def first_true(mask: NDArray[np.bool_] | np.bool_) -> int | None:
     """The flat index of the first true entry, or None. A message names the first bad value."""
     return int(mask.argmax()) if mask.any() else None
 

@@ -24,8 +24,8 @@ from fqi.deep.envs.problems import Problem
 from fqi.deep.envs.vector import Translation
 from fqi.learning.networks import NatureConvolutions, StateLinear
 from fqi.learning.plugins import is_body
+from fqi.learning.widths import check_arch_name, check_size, parse_widths
 from fqi.registry import Part, Registry, parameters_of
-from fqi.widths import check_arch_name, check_size, parse_widths
 
 Linear = Callable[[int, int], nn.Module]
 Arch = str | Part  # "cnn", widths, or a user's module

@@ -161,7 +161,7 @@ def _number(rows: Rows, *columns: str, done: Mask | bool = False) -> tuple[_Numb
                 f"{MAX_SIZE:,}, so if it is a name, put a letter before it"
             )
 
-        rows.refuse(is_huge[codes].any(axis=0), too_large)
+        rows.refuse(is_huge[codes[0]] | is_huge[codes[-1]], too_large)
     if not (values == END)[codes[0]].any():
         is_end |= values == END
 

@@ -7,9 +7,9 @@ import numpy as np
 from fqi.checks import FRACTION, NON_NEGATIVE, POSITIVE
 from fqi.fitted.projectors import Architecture, FusedProjector, Monitor, Projector, scaled
 from fqi.fitted.state import Context
+from fqi.learning.widths import parse_widths
 from fqi.mdp import Table
 from fqi.mdp.samples import Numbers
-from fqi.widths import parse_widths
 
 _WIDTH, _LEARNING_RATE = 64, 5e-3  # of a scheme's own network
 _MAX_LOGIT, _DUAL_RATE = 2.0, 0.5

@@ -14,10 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fqi import _core
+from fqi.learning.widths import check_arch_name, check_size, parse_widths
 from fqi.mdp import MDP, Table
 from fqi.mdp.samples import Indices, Numbers
 from fqi.registry import Part, Registry
-from fqi.widths import check_arch_name, check_size, parse_widths
 
 # A torch state dict in NumPy: "0.weight" (outputs, inputs), "0.bias", "2.weight", ...
 Parameters = dict[str, NDArray[Any]]

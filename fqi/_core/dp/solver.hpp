@@ -1,4 +1,4 @@
-// The steps of modified policy iteration. fqi/dp/search.py puts them in order.
+// The steps of modified policy iteration. fqi/dp/solver.py puts them in order.
 //
 // The states are cut into parts by the MDP alone. A part writes only its own states, and parts are
 // combined in a fixed order, so the number of threads changes no bit of the result.
