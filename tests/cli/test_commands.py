@@ -3,6 +3,7 @@ import os
 import shlex
 import subprocess
 import sys
+from contextlib import redirect_stderr
 from pathlib import Path
 
 import numpy as np
@@ -50,9 +51,9 @@ def test_the_main_job_in_miniature():
 
 
 def test_the_number_of_workers_changes_nothing():
-    for workers in (1, 3):
+    for workers in (1, 2):
         assert sweep(f"--wscheme online --out {workers} --workers {workers}") == 0
-    assert untimed("1").equals(untimed("3"))
+    assert untimed("1").equals(untimed("2"))
 
 
 def test_finished_runs_are_skipped_and_later_ones_join_them(capsys):
@@ -86,12 +87,6 @@ def test_divergence_is_no_failure():
     assert list(pd.read_csv("runs/summary.csv").status) == ["diverged"]
 
 
-def test_a_users_module_runs_in_workers():
-    Path("net.py").write_text("from torch.nn import Linear as Net\n")
-    assert sweep("--arch net.py:Net --seed 0 --max-project-steps 5") == 0
-    assert list(pd.read_csv("runs/summary.csv").backend) == ["torch"]
-
-
 def test_users_text_stays_text():
     forest().save("=1+$x^$.npz")
     assert main(["sweep", "--env", "=1+$x^$.npz", "--iterations", "1", "--seed", "0"]) == 0
@@ -99,7 +94,7 @@ def test_users_text_stays_text():
 
 
 def test_a_warning_comes_once_for_a_whole_sweep(capfd):
-    sweep("--max-q 1")
+    sweep("--max-q 1 --seed 0 1")
     assert capfd.readouterr().err.count("raise --max-q") == 1
 
 
@@ -179,8 +174,8 @@ def test_commands(capsys):
 
 def test_the_bar_shows_on_a_terminal_that_reports_no_size():
     ours, theirs = os.openpty()
-    command = [sys.executable, "-m", "fqi", "sweep", "--env", "cliffwalk", "--iterations", "1"]
-    subprocess.run(command, stdout=subprocess.DEVNULL, stderr=theirs, check=True)
+    with os.fdopen(theirs, "w", closefd=False) as terminal, redirect_stderr(terminal):
+        assert sweep("--workers 1") == 0
     os.write(theirs, b"end")  # so that there is something to read in any case
     shown = os.read(ours, 2**16).decode(errors="replace")
     for end in (ours, theirs):

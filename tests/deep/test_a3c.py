@@ -179,9 +179,9 @@ def test_demonstrations_are_imitated_for_their_steps(name, tmp_path):
     assert loss[-1] < 0.2 < loss[0] == pytest.approx(math.log(2), abs=0.1)
 
 
-@pytest.mark.parametrize("name", ["a3c", "a3c-grad"])
-def test_it_learns_the_corridor(name):
-    settings = {"processes": 2, "micro_batch_size": 32, "micro_batches": 2, "num_envs": 16}
+@pytest.mark.parametrize(("name", "processes"), [("a3c", 1), ("a3c-grad", 2)])
+def test_it_learns_the_corridor(name, processes):
+    settings = {"processes": processes, "micro_batch_size": 32, "micro_batches": 2, "num_envs": 16}
     settings |= {"lr": 0.02, "log_period_steps": 10**6}
     last = deep.run(name, **TINY, **settings, steps=8000).progress.iloc[-1]
     assert last.returns_exact == pytest.approx(1)

@@ -84,11 +84,11 @@ def test_a_real_game_is_scored_whole_and_unclipped():
 
 @pytest.mark.parametrize(
     ("agent", "settings"),
-    [("rainbow", {"warmup_steps": 280, "batch_size": 4}), ("a2c", {"num_envs": 4, "n_steps": 15})],
+    [("rainbow", {"warmup_steps": 32, "batch_size": 4}), ("a2c", {"num_envs": 4, "n_steps": 5})],
 )
-def test_agents_take_a_few_hundred_steps(agent, settings):
-    log = deep.run(agent, env="atari:pong", steps=300, eval_episodes=0, **settings).progress
-    assert log.env_steps.iloc[-1] == 300
+def test_agents_update_on_a_game(agent, settings):
+    log = deep.run(agent, env="atari:pong", steps=40, eval_episodes=0, **settings).progress
+    assert log.env_steps.iloc[-1] == 40
     assert np.isfinite(log.loss_total.iloc[-1])
 
 

@@ -107,15 +107,16 @@ def test_each_process_has_one_thread_and_its_own_random_numbers_and_closes_its_e
 
 @pytest.mark.usefixtures("no_child_is_left")
 @pytest.mark.parametrize(
-    ("agent", "fate", "message"),
+    ("agent", "processes", "fate", "message"),
     [
-        ("a3c-grad", "fail", r"(?s)process \d raised KeyError: 'no such lever'.*my.py.*in fail"),
-        ("elastic", "die", r"process \d died \(Killed"),
+        ("a3c-grad", 2, "fail", r"(?s)process \d raised KeyError: 'no such lever'.*my.py.*in fail"),
+        ("elastic", 1, "die", r"process \d died \(Killed"),
     ],
 )
-def test_a_process_that_fails_or_dies_fails_the_run(agent, fate, message):
+def test_a_process_that_fails_or_dies_fails_the_run(agent, processes, fate, message):
+    settings = SMALL | {"env": f"my.py:Fated(fate='{fate}')", "processes": processes}
     with pytest.raises(RuntimeError, match=message):
-        deep.run(agent, env=f"my.py:Fated(fate='{fate}')", **SMALL, steps=10**8)
+        deep.run(agent, **settings, steps=10**8)
 
 
 @pytest.mark.slow
@@ -159,10 +160,10 @@ def test_nothing_outlives_the_parent(start, number):
             known = {int(Path("held").read_text()), *(note["pid"] for note in notes())}
             assert known <= {each.pid for each in family}
             parent.send_signal(number)
-            parent.communicate(timeout=60)
+            output, _ = parent.communicate(timeout=60)
         finally:
             parent.kill()
-    assert parent.returncode in (-number, 128 + number)
+    assert parent.returncode in (-number, 128 + number), output
     wait_until(lambda: all(map(is_gone, family)))
 
 
