@@ -239,13 +239,13 @@ def draw_distributions(found: "Distributions") -> Figure:
         ending = ", terminal" if found.terminated[i] else ""
         about = f"step {found.number[i]}: Q {found.q[i]:.3g}, reward {found.reward[i]:.3g}{ending}"
         axes.set_title(about, fontsize="x-small")
-    entries = {}  # a terminal step's panel lacks one
+    entries: dict[str, Any] = {}  # a terminal step's panel lacks one
     for axes in figure.axes:
         handles, labels = axes.get_legend_handles_labels()
         entries.update(zip(labels, handles, strict=True))
     figure.legend(
-        handles=entries.values(),
-        labels=entries.keys(),
+        entries.values(),
+        entries.keys(),
         loc="outside lower center",
         ncols=3,
         **style.LEGEND,

@@ -35,9 +35,9 @@ from fqi.run_folder import AUTOMATIC, DIGEST_SUFFIX, read_params
 from fqi.system import progress_bar
 
 if TYPE_CHECKING:
+    from fqi.deep.experts import Buffer
     from fqi.deep.plan import Plan
     from fqi.deep.probes.actors import Actor
-    from fqi.deep.probes.experts import Buffer
     from fqi.deep.probes.signals import VAE
 
 _PROBE_FORMAT_VERSION = 1
@@ -241,7 +241,7 @@ def _gradients_parser() -> Parser:
 def _fill_buffer(checkpoint: Path, plan: Plan, args: Namespace) -> Buffer:
     """A checkpoint of td-lambda gets the buffer that it learned from, and any other plays."""
     from fqi.deep.checkpoints import read_checkpoint
-    from fqi.deep.probes.experts import EPSILON, Expert, expert_file
+    from fqi.deep.experts import EPSILON, Expert, expert_file
     from fqi.deep.runner import check_memory
 
     saved = read_checkpoint(checkpoint)["settings"]

@@ -174,7 +174,7 @@ def test_it_learns_the_corridor_and_its_frames_with_every_part():
     assert log.prediction_error.iloc[-1] < log.prediction_error.dropna().iloc[0] / 20
     with built("a2c", **TINY, **parts) as (other, _):
         other.set_state(result.agent.get_state())
-    assert torch.equal(weights(other._predictor), weights(result.agent.predictor))
+    assert torch.equal(weights(other.predictor), weights(result.agent.predictor))
 
 
 @pytest.mark.parametrize(

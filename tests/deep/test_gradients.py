@@ -11,8 +11,8 @@ from torch import nn
 
 from fqi import deep, losses
 from fqi.cli import main
+from fqi.deep.experts import Expert, expert_file
 from fqi.deep.plan import make_plan
-from fqi.deep.probes.experts import Expert, expert_file
 from fqi.deep.probes.gradients import Critic, Gradients, find_critic, find_features, measure
 from fqi.deep.trajectories import Recorder
 

@@ -12,9 +12,9 @@ from fqi import deep, losses
 from fqi.analysis import draw_panels
 from fqi.analysis.deep import draw_gains
 from fqi.deep.checkpoints import find_checkpoint, read_checkpoint
+from fqi.deep.experts import Expert, expert_file
 from fqi.deep.formats import GAINS, OFFSETS
 from fqi.deep.plan import make_plan
-from fqi.deep.probes.experts import Expert, expert_file
 from fqi.runs.deep import check_memory_for, plan_deep_jobs
 
 from agents import corridor, untimed

@@ -19,10 +19,10 @@ from torch import Tensor, nn
 from fqi import losses
 from fqi.checks import COUNT, FRACTION, NON_NEGATIVE, POSITIVE, switch
 from fqi.deep.agent import Context
+from fqi.deep.agents.gains import Gains, check_size
 from fqi.deep.agents.optimizing import Parts, descend, load_states, make_optimizer, states_of
 from fqi.deep.evaluation import value_errors
-from fqi.deep.probes.experts import EPSILON, Expert, expert_file, is_recording
-from fqi.deep.probes.gains import Gains, check_size
+from fqi.deep.experts import EPSILON, Expert, expert_file, is_recording
 from fqi.deep.settings import Settings, as_input, unread
 from fqi.deep.step import Array
 from fqi.fields import BATCH_SIZES, STEPS, one_of, setting

@@ -1,1 +1,1 @@
-"""The probes: measurements of what a deep agent has learned, and of how it learns."""
+"""The probes: measurements of what the agent in a checkpoint has learned."""

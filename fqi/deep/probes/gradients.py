@@ -32,8 +32,8 @@ from fqi.deep.agents.td_lambda import TDLambda
 from fqi.deep.bodies import as_tensor
 from fqi.deep.envs.atari import RAM_BYTES
 from fqi.deep.envs.problems import Problem
+from fqi.deep.experts import Buffer, chunks
 from fqi.deep.formats import OFFSETS
-from fqi.deep.probes.experts import Buffer, chunks
 from fqi.deep.step import Array
 
 _BINS = 100  # of the histogram of cosines, on [-1, 1]

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from fqi.deep.agent import Context
+from fqi.deep.experts import Buffer
 from fqi.deep.formats import GAINS, GAINS_FILE, OFFSETS, TARGETS
-from fqi.deep.probes.experts import Buffer
 from fqi.deep.step import Array, Flags
 from fqi.files import reading
 from fqi.mdp.archive import MAX_UNPACKED_BYTES
