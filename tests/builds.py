@@ -4,14 +4,22 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 from examples import ROOT
 
-_NOT_SOURCE = ".*", "*.egg-info", "__pycache__", "build", "dist", "runs", "site", "wheelhouse"
+_NOT_SOURCE = ".*", "*.egg-info", "__pycache__"
+_OUTPUTS = {"build", "dist", "runs", "wheelhouse"}  # only at the top: fqi/runs is source
 
 
 def copy_of_checkout(folder, *also_without):
-    return shutil.copytree(ROOT, folder, ignore=shutil.ignore_patterns(*_NOT_SOURCE, *also_without))
+    by_pattern = shutil.ignore_patterns(*_NOT_SOURCE, *also_without)
+
+    def ignored(parent, names):
+        outputs = _OUTPUTS if Path(parent) == ROOT else set()
+        return by_pattern(parent, names) | outputs
+
+    return shutil.copytree(ROOT, folder, ignore=ignored)
 
 
 def run(*command, cwd, **environment):
