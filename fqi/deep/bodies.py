@@ -11,7 +11,6 @@ import copy
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -25,7 +24,7 @@ from fqi.deep.envs.vector import Translation
 from fqi.learning.networks import NatureConvolutions, StateLinear
 from fqi.learning.plugins import is_body
 from fqi.learning.widths import check_arch_name, check_size, parse_widths
-from fqi.registry import Part, Registry, parameters_of
+from fqi.registry import Part, Registry
 
 Linear = Callable[[int, int], nn.Module]
 Arch = str | Part  # "cnn", widths, or a user's module
@@ -94,12 +93,7 @@ def make_row_body(arch: Arch, problem: Problem, size: int) -> tuple[nn.Module, i
 
 def is_network(part: Part) -> bool:
     """Whether a user's `arch` is f(num_features, num_actions), as written for `fqi sweep`."""
-    if isinstance(part.source, nn.Module):
-        return False
-    maker = partial(part.check_arguments(), **part.arguments)
-    # What does not name two parameters, such as f(*args), is given the observation space.
-    positional = [p for p in parameters_of(maker).values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
-    return len(positional) >= 2 and not is_body(maker)
+    return not is_body(part, if_unclear=True)
 
 
 def users_network(part: Part, problem: Problem, outputs: int) -> nn.Module:

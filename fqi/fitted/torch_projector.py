@@ -53,7 +53,8 @@ class TorchProjector(Projector):
         one_hot = self._features is None
         inputs = np.arange(mdp.num_states) if self._features is None else self._features
         self._inputs = torch.tensor(inputs, device=self._device)
-        self._expand = one_hot and arch.module is not None and not is_body(arch.module.load())
+        takes_rows = arch.module is not None and not is_body(arch.module, if_unclear=False)
+        self._expand = one_hot and takes_rows
         limit = max(1, _ONE_HOT_ENTRIES // mdp.num_states)
         self._states_at_once = limit if self._expand else mdp.num_states
         self._forbidden = torch.tensor(~mdp.allowed, device=self._device)
@@ -210,9 +211,9 @@ def try_loss(function: Callable[..., Any], part: Part) -> None:
 
 def _users_module(part: Part, mdp: MDP, num_features: int) -> nn.Module:
     """A copy, since even a function may hand the same module to every run."""
-    found = part.load()
-    if is_body(found):
+    if is_body(part, if_unclear=False):
         return _body_with_head(part, mdp)
+    found = part.load()
     module = found if isinstance(found, nn.Module) else part.call(num_features, mdp.num_actions)
     _check_is_module(part, module)
     return module if isinstance(found, type) else copy.deepcopy(module)

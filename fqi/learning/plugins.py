@@ -5,14 +5,13 @@ network:  f(num_features, num_actions), a module from (B, D) features to (B, A) 
 body:     f(observation_space), a module from observations to (B, F) features, which gets a head
 """
 
-import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
-from fqi.registry import parameters_of
+from fqi.registry import Part, parameters_of
 
 Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -36,18 +35,23 @@ def _per_sample(
     return answer
 
 
-def is_body(maker: Callable[..., Any]) -> bool:
-    """Whether a class or function takes an observation space, and not two sizes."""
+def is_body(part: Part, *, if_unclear: bool) -> bool:
+    """Whether a user's `arch` takes an observation space, and not two sizes.
+
+    The number of parameters that its arguments leave open decides it. Where defaults allow both,
+    as in f(x, y=4), a first parameter that is named as a space makes it a body. Otherwise, and for
+    a ready module, the answer is `if_unclear`, so that each layer reads it as its own form.
+    """
+    maker = part.check_arguments()
     if isinstance(maker, nn.Module):
+        return if_unclear
+    parameters = parameters_of(partial(maker, **part.arguments)).values()
+    positional = [each for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    takes_more = any(each.kind is each.VAR_POSITIONAL for each in parameters)
+    if sum(each.default is each.empty for each in positional) >= 2:
         return False
-    positional = [
-        parameter
-        for parameter in parameters_of(maker).values()
-        if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
-    ]
-    if len(positional) < 2:
-        return len(positional) == 1
-    first, second = positional[:2]
-    if re.search("space|obs", first.name) and not re.search("dim|size|num|n_", first.name):
+    if len(positional) == 1 and not takes_more:
         return True
-    return second.default is not second.empty and not re.search("act|out", second.name)
+    if positional and positional[0].name.endswith("space"):
+        return True
+    return if_unclear

@@ -11,8 +11,10 @@ from numpy.testing import assert_allclose
 
 import fqi
 from fqi import deep
+from fqi.deep.bodies import is_network, resolve_arch
 from fqi.deep.plan import make_plan
 from fqi.deep.runner import try_agent
+from fqi.learning.plugins import is_body
 from fqi.logger import Logger
 
 from agents import Random, built, corridor, untimed
@@ -62,6 +64,28 @@ def test_one_file_serves_both_layers(arch):
     plain = deep.run("dqn", **parts | {"loss": "mse"}, **TINY)
     assert_allclose(result.progress.loss_total, builtin.progress.loss_total, rtol=1e-5)
     assert not np.allclose(result.progress.loss_total, plain.progress.loss_total, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("parameters", "arguments", "in_fitted", "in_deep"),
+    [
+        ("D, A", "", "network", "network"),
+        ("obs, actions, width=32", "", "network", "network"),
+        ("x", "", "body", "body"),
+        ("x, width", "(width=3)", "body", "body"),
+        ("observation_space, activation=None", "", "body", "body"),
+        ("x, out_features=4", "", "network", "body"),
+        ("D=3, n=4", "", "network", "body"),
+        ("D, *rest", "", "network", "body"),
+    ],
+)
+def test_each_layer_reads_an_unclear_arch_as_its_own_form(
+    parameters, arguments, in_fitted, in_deep, tmp_path
+):
+    (tmp_path / "nets.py").write_text(f"def make({parameters}): ...")
+    part = resolve_arch(f"{tmp_path}/nets.py:make{arguments}")
+    assert is_body(part, if_unclear=False) == (in_fitted == "body")
+    assert is_network(part) == (in_deep == "network")
 
 
 def test_a_loss_sees_minus_infinity_at_forbidden_actions():
