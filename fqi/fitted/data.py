@@ -12,7 +12,7 @@ from fqi import dp
 from fqi.checks import read_only, unknown_name
 from fqi.dp.operators import ADVERSARY_TOLERANCE
 from fqi.fitted.operators import Target
-from fqi.fitted.parts import Slot
+from fqi.fitted.parts import BuiltPart
 from fqi.fitted.projectors import Batch
 from fqi.fitted.sampling import Trajectories
 from fqi.fitted.settings import SAMPLE_COUNTS
@@ -26,7 +26,7 @@ Experience = Samples | Trajectories | None
 _RECIPES = {"random": ("random",), "expert": ("pi*",), "mixture": ("random", "pi*")}
 
 
-def draw(state: State, source: Slot) -> Experience:
+def draw(state: State, source: BuiltPart) -> Experience:
     """The source's answer, checked."""
     state.sampler.begin_draw()
     answer: Experience = source(state)

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from fqi import dp
-from fqi.fitted.parts import Parts, Slot
+from fqi.fitted.parts import BuiltPart, Parts
 from fqi.fitted.state import Context, State, Weights
 from fqi.learning.oracle import Oracle
 from fqi.logger import Row
@@ -48,8 +48,8 @@ class Diagnostics:
             reference = state.reference() if is_finite else oracle.q_star
         self._diverged |= not is_finite or self._size(reference) > self._size_limit
         if is_finite:
-            for slot in self._parts.all():
-                slot.hook("after_projection", state)
+            for each in self._parts.all():
+                each.hook("after_projection", state)
 
         squared_error = np.square(state.last_q - state.target)
         columns: Columns = {}
@@ -170,7 +170,7 @@ def _rms(values: Numbers) -> float:
     return math.sqrt(np.square(values).mean())
 
 
-def _record_own_columns(state: State, diagnostic: Slot) -> None:
+def _record_own_columns(state: State, diagnostic: BuiltPart) -> None:
     answer = diagnostic(state)
     if answer is None:
         return

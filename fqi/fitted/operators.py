@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fqi.checks import FRACTION, POSITIVE, read_only, real_array
-from fqi.fitted.parts import Slot
+from fqi.fitted.parts import BuiltPart
 from fqi.fitted.state import Context, State
 from fqi.learning.oracle import solve_for_q_star
 from fqi.mdp import Table
@@ -29,7 +29,7 @@ class Target(NamedTuple):
     bonus: Table
 
 
-def back_up(state: State, operator: Slot) -> list[Target]:
+def back_up(state: State, operator: BuiltPart) -> list[Target]:
     """Apply the operator `n_steps` times, for each estimator."""
     mdp, tau = state.plan.mdp, state.settings.smooth_target_tau
     rewards = np.where(mdp.allowed, mdp.rewards, 0)
@@ -46,7 +46,7 @@ def back_up(state: State, operator: Slot) -> list[Target]:
     return [Target(tau * y + (1 - tau) * q, q, v, bonus) for q, y, (v, bonus) in estimators]
 
 
-def _ask(state: State, operator: Slot, tables: list[Table]) -> tuple[Numbers, Table]:
+def _ask(state: State, operator: BuiltPart, tables: list[Table]) -> tuple[Numbers, Table]:
     """The operator's V and bonus, checked."""
     answer, mdp = operator(state, *tables), state.plan.mdp
     with operator.naming_errors():

@@ -23,21 +23,21 @@ class Parts:
     """Building them checks their arguments. `loss` is None for the squared error."""
 
     def __init__(self, plan: Plan) -> None:
-        def slot(part: Part, **defaults: object) -> Slot:
-            return Slot(part, random_stream(plan.settings.seed, part.kind), defaults)
+        def build(part: Part, **defaults: object) -> BuiltPart:
+            return BuiltPart(part, random_stream(plan.settings.seed, part.kind), defaults)
 
-        self.operator = slot(plan.operator, estimators=1)
-        self.data = slot(plan.data, every=None, minibatches=False)
-        self.scheme = slot(plan.scheme, every=None, relative=False)
-        self.loss = None if is_squared_error(plan.loss) else slot(plan.loss)
-        self.stop = slot(plan.stop, every=1, until_settled=False)
-        self.diagnostics = [slot(part) for part in plan.diagnostics]
+        self.operator = build(plan.operator, estimators=1)
+        self.data = build(plan.data, every=None, minibatches=False)
+        self.scheme = build(plan.scheme, every=None, relative=False)
+        self.loss = None if is_squared_error(plan.loss) else build(plan.loss)
+        self.stop = build(plan.stop, every=1, until_settled=False)
+        self.diagnostics = [build(part) for part in plan.diagnostics]
         self.uses_minibatches = self.data.options["minibatches"] and plan.backend != "numpy"
 
-    def all(self) -> "list[Slot]":
+    def all(self) -> "list[BuiltPart]":
         """In the order in which an iteration first calls them."""
-        slots = [self.operator, self.data, self.scheme, self.loss, self.stop, *self.diagnostics]
-        return [slot for slot in slots if slot]
+        built = [self.operator, self.data, self.scheme, self.loss, self.stop, *self.diagnostics]
+        return [each for each in built if each]
 
     def reference(self, state: State) -> Table | None:
         """Where the operator says that Q tends to, if that is not Q*."""
@@ -49,7 +49,7 @@ class Parts:
             return np.where(allowed, real_array("its reference", answer, allowed.shape), 0)
 
 
-class Slot:
+class BuiltPart:
     """One part in one run. `defaults` are the options that the loop reads of this kind of part.
 
     Any part takes them in its name, as in `pi(every=5)`. It may also have them as attributes, or

@@ -72,8 +72,8 @@ class Result:
     @classmethod
     def _of_run(cls, state: State, parts: Parts, rows: list[Row]) -> "Result":
         plan, estimators = state.plan, state.learner.estimators
-        instances = {slot.part.kind: slot.instance for slot in parts.all()}
-        instances["diagnostic"] = [slot.instance for slot in parts.diagnostics]
+        instances = {each.part.kind: each.instance for each in parts.all()}
+        instances["diagnostic"] = [each.instance for each in parts.diagnostics]
         parameters = [estimator.parameters() for estimator in estimators]
         if not plan.arch.module:
             parameters = [scale_output(each, plan.value_scale) for each in parameters]

@@ -8,7 +8,7 @@ import math
 
 from fqi import dp
 from fqi.checks import switch
-from fqi.fitted.parts import Parts, Slot
+from fqi.fitted.parts import BuiltPart, Parts
 from fqi.fitted.projectors import Monitor
 from fqi.fitted.state import Context, State
 from fqi.mdp import Table
@@ -16,7 +16,7 @@ from fqi.mdp import Table
 _DRAWS_AT_ONCE = 2**20  # rows of minibatches
 
 
-def start_projection(state: State, rule: Slot) -> list[Monitor]:
+def start_projection(state: State, rule: BuiltPart) -> list[Monitor]:
     """Renew the rule, and give each estimator a monitor of its steps and its loss."""
     rule.renew()
     settings = state.settings
@@ -41,7 +41,7 @@ def steps_until_pause(state: State, parts: Parts) -> int:
     return steps
 
 
-def should_stop(state: State, rule: Slot, monitors: list[Monitor]) -> bool:
+def should_stop(state: State, rule: BuiltPart, monitors: list[Monitor]) -> bool:
     """Whether the projection ends here. The rule sees the last step too, as it may keep that."""
     if not math.isfinite(state.learner.size):
         return True

@@ -14,7 +14,7 @@ import numpy as np
 from fqi import _core
 from fqi.checks import COUNT, POSITIVE, read_only, real_array
 from fqi.dp.operators import ADVERSARY_TOLERANCE
-from fqi.fitted.parts import Slot
+from fqi.fitted.parts import BuiltPart
 from fqi.fitted.state import Context, Data, State, Weights
 from fqi.mdp import Table
 from fqi.mdp.samples import Numbers
@@ -22,7 +22,7 @@ from fqi.mdp.samples import Numbers
 _LEAST_WEIGHT, _MOST_WEIGHT = 1e-6, 100  # of a sample, where their mean is 1
 
 
-def ask_scheme(state: State, scheme: Slot) -> Numbers:
+def ask_scheme(state: State, scheme: BuiltPart) -> Numbers:
     """The scheme's answer, (S, A) or (N,): checked, 0 at forbidden pairs, and summing to 1."""
     answer = scheme(state)
     try:
@@ -35,7 +35,7 @@ def ask_scheme(state: State, scheme: Slot) -> Numbers:
     return read_only(weights)
 
 
-def weigh(state: State, scheme: Slot, answer: Numbers) -> Weights:
+def weigh(state: State, scheme: BuiltPart, answer: Numbers) -> Weights:
     """Apply an answer to the data."""
     data, relative = state.data, scheme.options["relative"]
     if answer.ndim == 1:
