@@ -60,6 +60,7 @@ def main() -> None:
                 seconds[name].append(time.process_time() - start)
     ours, theirs = tables.values()
     theirs = theirs.drop(columns="automatic", errors="ignore")
+    theirs["kind"] = theirs["kind"].astype("category")
     pd.testing.assert_frame_equal(ours[list(theirs)], theirs)
     rows = [[name, flags.runs, len(ours), f"{min(times):.2f} s"] for name, times in seconds.items()]
     timing.print_table(rows, ["Reader", "Runs", "Rows", "CPU time, best of 3"])
