@@ -212,9 +212,8 @@ def test_bad_settings_are_refused(settings, message):
         deep.run("elastic", **TINY | settings)
 
 
-@pytest.mark.parametrize(
-    "distance", ["weights", *(pytest.param(x, marks=pytest.mark.slow) for x in ("max", "kl"))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("distance", ["weights", "max", "kl"])
 def test_the_master_learns_a_lock_and_the_figure_shows_it(distance, tmp_path):
     """Actions 0, 1, 0, 1 pay 0.25 each, and any other ends the episode."""
     rows = [(s, a, s + 1 if a == s % 2 and s < 3 else -1, 1) for s in range(4) for a in range(2)]
