@@ -33,7 +33,7 @@ test-lowest: build
 	$(LOWEST)/bin/python -c "import torch" 2>/dev/null || \
 	$(LOWEST)/bin/python -m pip install --quiet --constraint constraints.txt torch
 	$(LOWEST)/bin/python -m pip install --quiet . hypothesis pytest pytest-xdist ipykernel nbclient \
-	$$(sed -n '/^dependencies/,/^checks/p' pyproject.toml | grep -o '[a-z-]*>=[0-9.]*' | \
+	$$(sed -n '/^dependencies/,/^checks/p' pyproject.toml | grep -o '[A-Za-z0-9-]*>=[0-9.]*' | \
 	grep -v '^torch' | sed 's/>=/==/')
 	$(LOWEST)/bin/python -m pytest --numprocesses 2 --dist loadfile -W default
 
