@@ -37,7 +37,7 @@ from fqi.envs.loading import file_digest, is_data_file
 from fqi.files import SIGNATURE, expand_home, replacing
 from fqi.fitted.catalog import OPERATORS
 from fqi.fitted.operators import Munchausen
-from fqi.learning.oracle import solve_for_q_star
+from fqi.learning.oracle import scored_pairs, solve_for_q_star
 from fqi.logger import PROGRESS_FILE
 from fqi.mdp import MDP
 from fqi.registry import optional_parameters
@@ -214,7 +214,7 @@ class GridRun:
         q = self.snapshots[-1].q
         if not np.isfinite(q).all():
             return True
-        scored = self._errors(q)[self.mdp.allowed & self.mdp.reachable[:, None]]
+        scored = self._errors(q).take(scored_pairs(self.mdp))
         found = [scored.max(), np.sqrt(np.square(scored).mean())]
         logged = [self.last_row["q_error_max"], self.last_row["q_error_rms"]]
         slack = _SLACK * np.abs(self._q_star[self.mdp.allowed]).max()

@@ -14,10 +14,10 @@ import numpy as np
 from fqi import dp
 from fqi.fitted.parts import BuiltPart, Parts
 from fqi.fitted.state import Context, State, Weights
-from fqi.learning.oracle import Oracle
+from fqi.learning.oracle import Oracle, rms, scored_pairs
 from fqi.logger import Row
 from fqi.mdp import Table
-from fqi.mdp.samples import Numbers
+from fqi.mdp.samples import Indices, Numbers
 
 Columns = dict[str, float]
 
@@ -32,6 +32,7 @@ class Diagnostics:
     def __init__(self, state: State, parts: Parts) -> None:
         self._state, self._parts = state, parts
         self._size_limit = _DIVERGENCE_FACTOR * max(state.plan.value_bound, state.learner.size)
+        self._scored = scored_pairs(state.plan.mdp)
         self._diverged = False
         self._previous_error: Table | None = None  # (Q - Y)²
         self._recent: dict[str, deque[float]] = {
@@ -58,7 +59,7 @@ class Diagnostics:
                 columns |= oracle.returns(state.last_q)
             columns |= oracle.errors(state.last_q, reference)
         columns["diverged"] = self._diverged
-        columns |= _fit_columns(state, reference)
+        columns |= _fit_columns(state, self._scored, reference)
         columns |= _entropy_columns(first_weights.table, int(state.plan.mdp.allowed.sum()))
         columns |= _shift_columns(state, self._previous_error)
         columns |= _sample_columns(state, squared_error)
@@ -90,10 +91,9 @@ class Diagnostics:
         return means
 
 
-def _fit_columns(state: State, reference: Table | None) -> Columns:
+def _fit_columns(state: State, scored: Indices, reference: Table | None) -> Columns:
     """Among them the three terms of Q - Q* = (Q - Ŷ) + (Ŷ - Y) + (Y - Q*)."""
-    mdp, data, q, target = state.plan.mdp, state.data, state.last_q, state.target
-    scored = mdp.allowed & mdp.reachable[:, None]
+    data, q, target = state.data, state.last_q, state.target
     sampled_target = data.sampled_target(target)
     losses = [math.nan]
     if math.isfinite(state.learner.size):
@@ -102,14 +102,14 @@ def _fit_columns(state: State, reference: Table | None) -> Columns:
     columns = {
         "project_loss": float(np.mean(losses)),
         "fit_steps": state.fit_step,
-        "fit_q_value_mean": q[scored].mean(),
+        "fit_q_value_mean": q.take(scored).mean(),
         "fit_qvalue_weighted_mean": (state.weights.table * q).sum(),
-        "target_q_value_mean": target[scored].mean(),
-        "fit_error_rms": _rms((q - sampled_target)[scored]),
-        "sampling_error_rms": _rms((sampled_target - target)[scored]),
+        "target_q_value_mean": target.take(scored).mean(),
+        "fit_error_rms": rms((q - sampled_target).take(scored)),
+        "sampling_error_rms": rms((sampled_target - target).take(scored)),
     }
     if reference is not None:
-        columns["propagated_error_rms"] = _rms((target - reference)[scored])
+        columns["propagated_error_rms"] = rms((target - reference).take(scored))
     return columns
 
 
@@ -164,10 +164,6 @@ def _differences(name: str, values: Numbers) -> Columns:
 
 def _spread(name: str, values: Numbers) -> Columns:
     return {f"{name}_mean": values.mean(), f"{name}_max": values.max(), f"{name}_min": values.min()}
-
-
-def _rms(values: Numbers) -> float:
-    return math.sqrt(np.square(values).mean())
 
 
 def _record_own_columns(state: State, diagnostic: BuiltPart) -> None:

@@ -29,7 +29,7 @@ class Oracle:
 
     def __init__(self, mdp: MDP, ent_wt: float) -> None:
         self._mdp, self.ent_wt = mdp, ent_wt
-        self._scored = np.flatnonzero(mdp.allowed & mdp.reachable[:, None])
+        self._scored = scored_pairs(mdp)
         expert = solve_for_q_star(mdp, ent_wt)
         greedy = solve_for_q_star(mdp, 0) if ent_wt else expert
         self.q_star: Table = np.where(mdp.allowed, expert.q, 0)
@@ -48,12 +48,8 @@ class Oracle:
         return self._expert - self._random >= share * (self._greedy - self._random) - self._noise
 
     def scored(self, table: Table) -> NDArray[np.float64]:
-        """The entries that error statistics cover: the allowed pairs of reachable states."""
-        return table.ravel()[self._scored]
-
-    def rms(self, table: Table) -> float:
-        """The root mean square of the scored entries."""
-        return math.sqrt(np.square(self.scored(table)).mean())
+        """The table's entries at the `scored_pairs`."""
+        return table.take(self._scored)
 
     def returns(self, q: Table) -> dict[str, float]:
         """The exact return of Q's policy, beside its yardsticks. It is nan if Q is not finite."""
@@ -70,11 +66,11 @@ class Oracle:
 
     def errors(self, q: Table, reference: Table | None = None) -> dict[str, float]:
         """Statistics of Q - Q*. An algorithm that aims elsewhere gives its own `reference`."""
-        error = q - (self.q_star if reference is None else reference)
+        error = self.scored(q - (self.q_star if reference is None else reference))
         return {
-            "q_error_max": float(np.abs(self.scored(error)).max()),
-            "q_error_rms": self.rms(error),
-            "q_bias": float(self.scored(error).mean()),
+            "q_error_max": float(np.abs(error).max()),
+            "q_error_rms": rms(error),
+            "q_bias": float(error.mean()),
         }
 
     def _checked_gain(self) -> float:
@@ -94,6 +90,16 @@ class Oracle:
                 "so returns_normalized is nan"
             )
         return gain if gain > self._noise else math.nan
+
+
+def scored_pairs(mdp: MDP) -> NDArray[np.intp]:
+    """The pairs s * A + a that error statistics cover: the allowed ones of reachable states."""
+    return np.flatnonzero(mdp.allowed & mdp.reachable[:, None])
+
+
+def rms(values: NDArray[np.float64]) -> float:
+    """The root mean square."""
+    return math.sqrt(np.square(values).mean())
 
 
 def harmless_ent_wt(mdp: MDP, *, largest: float) -> float:
