@@ -46,7 +46,7 @@ def add_returns(state: State, experience: Experience, targets: Sequence[Target])
     """The rows to fit, with each estimator's target and share of them."""
     mdp = state.plan.mdp
     if experience is None:
-        data = Data.exact(mdp, state.target, [target.table for target in targets])
+        data = state.exact_rows.with_targets(state.target, [target.table for target in targets])
     else:
         samples = _samples_of(experience)
         y = np.array([_returns(state, experience, target) for target in targets])

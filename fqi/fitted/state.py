@@ -39,12 +39,17 @@ class Data:
     population: Table  # the visitation that the latest samples came from; μ if it is not known
 
     @classmethod
-    def exact(cls, mdp: MDP, mean_target: Table, targets: list[Table]) -> "Data":
-        """A row for each allowed pair."""
+    def exact(cls, mdp: MDP) -> "Data":
+        """A row for each allowed pair, with a target of 0."""
         uniform = read_only(mdp.allowed / mdp.allowed.sum())
-        batch, pair = batch_of_tables(mean_target, uniform), np.flatnonzero(uniform)
-        y = np.array([target.ravel()[pair] for target in targets])
-        return cls(None, batch, pair, y, np.broadcast_to(batch.weight, y.shape), uniform, uniform)
+        batch, pair = batch_of_tables(np.zeros_like(uniform), uniform), np.flatnonzero(uniform)
+        return cls(None, batch, pair, batch.target[None], batch.weight[None], uniform, uniform)
+
+    def with_targets(self, mean_target: Table, targets: list[Table]) -> "Data":
+        """The same exact rows, with each estimator's table as their target."""
+        y = np.array([target.take(self.pair) for target in targets])
+        batch = self.batch._replace(target=mean_target.take(self.pair))
+        return replace(self, batch=batch, targets=y, shares=np.broadcast_to(batch.weight, y.shape))
 
     def tabulated(self, per_row: Numbers) -> Table:
         """The sum over each pair's rows."""
@@ -90,7 +95,8 @@ class State:
         self.kept_step: int | None = None
         self.loss = math.nan  # of the latest step, before its update
         self.target = read_only(np.zeros(plan.mdp.rewards.shape))  # exact, whatever the data
-        self.data = Data.exact(plan.mdp, self.target, [self.target])
+        self.exact_rows = Data.exact(plan.mdp)
+        self.data = self.exact_rows
         self.weights = Weights(self.data.distribution, self.data.distribution, [])
         self.previous_q = learner.q
         self.previous_weights = self.weights.table
